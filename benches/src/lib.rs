@@ -1,0 +1,1 @@
+//! Support for benchmarks of Driftgate beside its peers.

@@ -1,0 +1,3 @@
+//! The `driftgate` command.
+
+fn main() {}

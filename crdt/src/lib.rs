@@ -1,0 +1,1 @@
+//! The Driftgate protocol as a sans-IO state machine.

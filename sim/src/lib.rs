@@ -1,0 +1,1 @@
+//! A deterministic simulator and tuner for Driftgate clusters.

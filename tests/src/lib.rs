@@ -1,0 +1,1 @@
+//! Support for tests of real Driftgate clusters.
