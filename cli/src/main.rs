@@ -1,3 +1,75 @@
 //! The `driftgate` command.
+//!
+//! Each subcommand is a module with a clap `Args` and a `run(Args) -> anyhow::Result<Outcome>`.
+//! Results go to stdout through [`output`]; progress and logs go to stderr.
 
-fn main() {}
+// `println!` panics on a closed pipe.
+#![warn(clippy::print_stdout)]
+
+mod completions;
+mod logging;
+mod output;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// One rate limit across a fleet, with no central store and a bounded overshoot.
+#[derive(Parser)]
+#[command(
+    name = "driftgate",
+    version,
+    after_help = "Exit status: 0 fine, 1 a bound or check failed, 2 bad usage or input."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    logging: logging::Args,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print a completion script for a shell
+    Completions(completions::Args),
+}
+
+impl Command {
+    fn run(self) -> anyhow::Result<Outcome> {
+        match self {
+            Self::Completions(args) => completions::run(args),
+        }
+    }
+
+    /// A daemon's log is its voice; any other command speaks through its result.
+    fn default_log_filter(&self) -> &'static str {
+        "error"
+    }
+}
+
+/// How a command that ran to its end went. Bad usage or input is an `Err` instead, and exits 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Outcome {
+    /// Exit 0.
+    Fine,
+    /// A bound or check failed, and the command's output says which. Exit 1.
+    #[allow(dead_code)]
+    Failed,
+}
+
+fn main() -> ExitCode {
+    let Cli { command, logging } = Cli::parse();
+    let outcome = logging
+        .init(command.default_log_filter())
+        .and_then(|()| command.run());
+    match outcome {
+        Ok(Outcome::Fine) => ExitCode::SUCCESS,
+        Ok(Outcome::Failed) => ExitCode::from(1),
+        Err(error) => {
+            // With stderr closed too, the exit status is all that is left to say it with.
+            let _ = writeln!(std::io::stderr(), "error: {error:#}");
+            ExitCode::from(2)
+        }
+    }
+}
