@@ -1,1 +1,3 @@
 //! A deterministic simulator and tuner for Driftgate clusters.
+
+pub mod check;
