@@ -1,3 +1,5 @@
 //! A deterministic simulator and tuner for Driftgate clusters.
 
 pub mod check;
+
+pub mod trace;
