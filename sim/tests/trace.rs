@@ -240,11 +240,19 @@ fn unreadable_lines_are_counted_with_their_cause_and_the_rest_are_kept() {
             "t: left out 6 unreadable lines",
             "t:2: `soon` is not a number of seconds or a date with a time of day",
             "t:3: the key is missing",
-            "t:4: the cost `-3` in `cost` is not a whole number of tokens",
-            "t:5: the cost `0.5` in `cost` is not a whole number of tokens",
+            "t:4: the cost `-3` in `cost` is not a plain whole number",
+            "t:5: the cost `0.5` in `cost` is not a plain whole number",
             "t:6: 4 fields, but the header has 3",
         ]
     );
+}
+
+#[test]
+fn a_point_groups_thousands_only_among_decimal_commas() {
+    assert_reads("time;cost\n0,5;4.000\n", "", &[(0.5, "all", 4000)]);
+    for file in ["time,cost\n0.5,4.000\n", "time,cost\n0.5,1.500\n"] {
+        assert!(error(file, "").contains("is not a plain whole number"));
+    }
 }
 
 #[test]

@@ -30,7 +30,7 @@ pub(super) fn read(
     };
     let mut lines = Lines::new(reader)?;
     let (format, header) = format::recognise(&mut lines, options)?;
-    let mut rows = Rows::new(header, choices)?;
+    let mut rows = Rows::new(format, header, choices)?;
     let wanted: Vec<_> = rows
         .columns()
         .map(|column| (column, rows.header[column].clone()))
@@ -75,7 +75,7 @@ pub(super) fn read(
             }
         }
     }
-    rows.finish(name, format)
+    rows.finish(name)
 }
 
 /// One choice of key and cost, and the requests read with it.
@@ -91,6 +91,7 @@ struct Charge {
 }
 
 struct Rows {
+    format: Format,
     header: Vec<String>,
     time_columns: Vec<usize>,
     date_column: Option<usize>,
@@ -103,7 +104,7 @@ struct Rows {
 }
 
 impl Rows {
-    fn new(header: Vec<String>, choices: &[Columns]) -> Result<Self, Fault> {
+    fn new(format: Format, header: Vec<String>, choices: &[Columns]) -> Result<Self, Fault> {
         let options = &choices[0];
         let time_columns = options.time_columns(&header).map_err(Fault::new)?;
         let charges = choices.iter().map(|choice| Charge::new(&header, choice));
@@ -119,6 +120,7 @@ impl Rows {
             nodes: Names::default(),
             unreadable: Unreadable::default(),
             scratch: Vec::new(),
+            format,
             header,
         })
     }
@@ -139,8 +141,11 @@ impl Rows {
 
     /// Adds the row to every charge, or to none.
     fn push(&mut self, line: u64, row: &Row) -> Result<(), String> {
+        // Spreadsheets separate with semicolons where the comma marks decimals.
+        let points_group = matches!(self.format, Format::Table { separator: b';' })
+            && !self.times.rule_out_decimal_commas();
         for charge in &mut self.charges {
-            charge.read(row, &self.header, &mut self.scratch)?;
+            charge.read(row, &self.header, points_group, &mut self.scratch)?;
         }
         let node = text("node", row.join(&self.node_columns, &mut self.scratch))?;
         if self.nodes.len() > usize::from(u16::MAX) && !self.nodes.contains(node) {
@@ -193,7 +198,8 @@ impl Rows {
         self.unreadable.count > self.charges[0].requests.len() as u64
     }
 
-    fn finish(self, name: &str, format: Format) -> Result<Vec<Trace>, Fault> {
+    fn finish(self, name: &str) -> Result<Vec<Trace>, Fault> {
+        let format = self.format;
         let read = self.charges[0].requests.len() as u64;
         if self.mostly_unreadable() {
             let Unreadable { count, examples } = &self.unreadable;
@@ -212,7 +218,7 @@ impl Rows {
         let readings: Vec<_> = self
             .charges
             .iter()
-            .map(|charge| self.describe(charge, format))
+            .map(|charge| self.describe(charge))
             .collect();
         let (times, epoch) = self.times.finish()?;
         let out_of_order = times.windows(2).filter(|pair| pair[1] < pair[0]).count();
@@ -243,7 +249,8 @@ impl Rows {
         Ok(traces.collect())
     }
 
-    fn describe(&self, charge: &Charge, format: Format) -> String {
+    fn describe(&self, charge: &Charge) -> String {
+        let format = self.format;
         let names = |columns: &[usize]| -> Vec<String> {
             columns
                 .iter()
@@ -284,7 +291,13 @@ impl Charge {
     }
 
     /// Holds the row's key and cost until the whole row is known to be readable.
-    fn read(&mut self, row: &Row, header: &[String], scratch: &mut Vec<u8>) -> Result<(), String> {
+    fn read(
+        &mut self,
+        row: &Row,
+        header: &[String],
+        points_group: bool,
+        scratch: &mut Vec<u8>,
+    ) -> Result<(), String> {
         if !self.key_columns.is_empty() {
             match text("key", row.join(&self.key_columns, scratch))? {
                 "" => return Err("the key is missing".to_owned()),
@@ -297,11 +310,13 @@ impl Charge {
                 b"" if self.cost_is_optional => Some(1),
                 // An access log's size of an empty body.
                 b"-" => Some(self.cost_is_optional.into()),
-                field => str::from_utf8(field).ok().and_then(number::whole),
+                field => str::from_utf8(field)
+                    .ok()
+                    .and_then(|text| number::whole(text, points_group)),
             };
             self.tokens = self.tokens.saturating_add(tokens.ok_or_else(|| {
                 let (name, value) = (quoted(header[column].as_bytes()), quoted(row.get(column)));
-                format!("the cost {value} in {name} is not a whole number of tokens")
+                format!("the cost {value} in {name} is not a plain whole number")
             })?);
         }
         Ok(())

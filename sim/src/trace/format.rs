@@ -14,6 +14,7 @@ const PREAMBLE_LINES: usize = 100;
 /// The fields of a JSON Lines file are those seen on this many lines.
 const JSON_SAMPLE_LINES: usize = 1000;
 const JSON_SAMPLE_BYTES: usize = 16 << 20;
+const NOT_JSON_LINES: &str = "this is not JSON Lines, which has one whole object on each line; `jq -c '.[]'` converts an array";
 
 #[derive(Clone, Copy)]
 pub(super) enum Format {
@@ -37,6 +38,9 @@ pub(super) fn recognise(
         if header.is_none() {
             if json::walk(line, &mut |_, _| ()).is_ok() {
                 return Ok((Format::Json, json_fields(lines)?));
+            }
+            if matches!(line.trim_ascii(), b"[" | b"{" | [b'[', b'{', ..]) {
+                return Err(Fault::at(index as u64 + 1, NOT_JSON_LINES));
             }
             if access_log::split(line, &mut row).is_some() {
                 return Ok((
@@ -144,8 +148,6 @@ fn unrecognised(widest: &Header, options: &Columns) -> Fault {
     let cause = if widest.names.iter().any(|name| name.contains('\0')) {
         "this is not a text file; a trace is an access log, CSV, TSV or JSON Lines, gzipped or not"
             .to_owned()
-    } else if first.starts_with(['{', '"']) || first.starts_with("[{") || first == "[" {
-        "this is not JSON Lines, which has one whole object on each line; `jq -c '.[]'` converts an array".to_owned()
     } else if widest.names.len() < 2 {
         format!(
             "{} is not a line of an access log, a JSON object, or a header such as `time,key`",

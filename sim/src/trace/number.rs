@@ -57,14 +57,19 @@ fn grouped(text: &str) -> Option<i128> {
 }
 
 /// A whole number that is not negative: `1200`, `1,200`, `1200.0` or `1.2e3`.
-pub(super) fn whole(text: &str) -> Option<u64> {
-    let as_whole = |mark| {
-        billionths(text, mark)
-            .filter(|value| value % BILLION == 0)
-            .and_then(|value| u64::try_from(value / BILLION).ok())
-    };
-    text.parse()
+///
+/// `1.200` is one only where `points_group` thousands. Elsewhere it may be either, and is refused.
+pub(super) fn whole(text: &str, points_group: bool) -> Option<u64> {
+    if let Ok(plain) = text.parse() {
+        return Some(plain);
+    }
+    if let Some(grouped) = grouped(text) {
+        return u64::try_from(grouped)
+            .ok()
+            .filter(|_| points_group || !text.contains('.'));
+    }
+    let value = billionths(text, '.').or_else(|| billionths(text, ','))?;
+    u64::try_from(value / BILLION)
         .ok()
-        .or_else(|| as_whole('.'))
-        .or_else(|| as_whole(','))
+        .filter(|_| value % BILLION == 0)
 }

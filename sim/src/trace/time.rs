@@ -138,6 +138,10 @@ impl Times {
         Ok(())
     }
 
+    pub fn rule_out_decimal_commas(&self) -> bool {
+        self.convention == Some(0)
+    }
+
     fn settle(&mut self, convention: usize) {
         self.convention = Some(convention);
         for (index, second) in std::mem::take(&mut self.doubts) {
