@@ -9,6 +9,7 @@
 mod completions;
 mod logging;
 mod output;
+mod probe;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -31,6 +32,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Check an endpoint's rate-limit headers and Retry-After from outside
+    Probe(probe::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -38,6 +41,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<Outcome> {
         match self {
+            Self::Probe(args) => probe::run(args),
             Self::Completions(args) => completions::run(args),
         }
     }
@@ -54,7 +58,6 @@ enum Outcome {
     /// Exit 0.
     Fine,
     /// A bound or check failed, and the command's output says which. Exit 1.
-    #[allow(dead_code)]
     Failed,
 }
 
