@@ -33,7 +33,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Check an endpoint's rate-limit headers and Retry-After from outside
-    Probe(probe::Args),
+    Probe(Box<probe::Args>),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -41,7 +41,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<Outcome> {
         match self {
-            Self::Probe(args) => probe::run(args),
+            Self::Probe(args) => probe::run(*args),
             Self::Completions(args) => completions::run(args),
         }
     }
