@@ -24,6 +24,7 @@ mod central;
 mod keys;
 mod meter;
 mod outstanding;
+mod policy;
 mod report;
 mod rule;
 
@@ -35,6 +36,7 @@ use smallvec::SmallVec;
 
 use self::keys::{Keys, Slot};
 use self::meter::Admission;
+pub use self::policy::PolicyRules;
 pub use self::report::{Client, Durations, Peak, Report, RuleReport, Spread, Tally};
 use self::rule::{Exact, Units};
 pub use self::rule::{Kind, Rule, Term};
@@ -211,6 +213,11 @@ impl Checker {
     /// The rule that was added under this id.
     pub fn rule(&self, id: RuleId) -> &Rule {
         &self.scores[id.0].rule
+    }
+
+    /// The rules, in the order added.
+    pub fn rules(&self) -> impl Iterator<Item = &Rule> {
+        self.scores.iter().map(|score| &score.rule)
     }
 
     /// [`Self::arrive`] and [`Self::decide`] in one, for requests in the order sent. Returns

@@ -1,5 +1,6 @@
 //! The measures of a finished run.
 
+use std::ops::AddAssign;
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
@@ -58,10 +59,20 @@ impl Tally {
         self.central.saturating_sub(self.admitted) as f64 / self.central.max(1) as f64
     }
 
-    pub(super) fn add(&mut self, amount: u64, admitted: bool, central: bool) {
+    /// Counts one request, or its cost.
+    #[inline]
+    pub fn add(&mut self, amount: u64, admitted: bool, central: bool) {
         self.offered = self.offered.saturating_add(amount);
         self.admitted = self.admitted.saturating_add(amount * u64::from(admitted));
         self.central = self.central.saturating_add(amount * u64::from(central));
+    }
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.offered = self.offered.saturating_add(other.offered);
+        self.admitted = self.admitted.saturating_add(other.admitted);
+        self.central = self.central.saturating_add(other.central);
     }
 }
 
