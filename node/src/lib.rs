@@ -2,3 +2,12 @@
 
 #[cfg(feature = "client")]
 pub mod client;
+mod config;
+mod net;
+
+pub use config::{
+    Certificates, ClusterConfig, Config, ConfigBuilder, ConfigError, NodeConfig, Secret,
+};
+pub use driftgate_crdt::{
+    Algorithm, Limit, OnPartition, Overshoot, PolicySpec, QuotaSpec, Unit, text::Span,
+};

@@ -1,1 +1,14 @@
-//! Support for tests of real Driftgate clusters.
+//! Support for tests that run real `driftgate` processes on loopback.
+
+mod cluster;
+mod daemon;
+mod host;
+mod relay;
+mod wall_clock;
+
+pub use cluster::{Cluster, ClusterBuilder};
+pub use daemon::{Daemon, HttpClient, Reply};
+pub use host::{binary, free_address, free_port, wait_until};
+pub use relay::{Link, Relay};
+pub use rustix::process::Signal;
+pub use wall_clock::WallClock;
