@@ -156,6 +156,16 @@ impl Quota {
         shares.min(members).clamp(1, MOST_HOLDERS)
     }
 
+    /// The longest step of the clock that the key is read by. The bound grows by the rate times
+    /// this, and a fast limit is read by the fine clock for that reason.
+    pub fn clock_step(&self) -> Duration {
+        if self.needs_fine_clock {
+            Duration::ZERO
+        } else {
+            COARSE_STEP
+        }
+    }
+
     pub(crate) fn period(&self) -> Duration {
         Duration::from_nanos(self.scale.period)
     }

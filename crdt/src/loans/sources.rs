@@ -1,0 +1,175 @@
+//! Whom to ask: a key's other holders, and what each is thought to have.
+
+use std::time::Duration;
+
+use super::Context;
+use super::borrow::Pending;
+use super::outlook::Outlook;
+use crate::amount::{Amount, Part};
+use crate::ids::{Name, NodeId};
+use crate::time::Instant;
+use crate::wire::{Ask, Grant, Need};
+
+/// How long a holder that had nothing is left alone, the first time.
+const FIRST_REST: Duration = Duration::from_millis(16);
+
+struct Source {
+    node: NodeId,
+    /// What it last said that it could spare, and when.
+    told: Option<(f64, Part, Instant)>,
+    /// How often in a row it had next to nothing.
+    empty: u32,
+    rest_until: Instant,
+}
+
+/// A holder that can be asked now.
+#[derive(Clone, Copy)]
+pub(super) struct Offer {
+    pub(super) node: NodeId,
+    /// The tokens that it is thought to have, beyond those already asked of it.
+    pub(super) tokens: f64,
+    /// The same for its refill.
+    pub(super) rate: Part,
+    /// What waiting checks have already asked of it.
+    pub(super) urgently_asked: f64,
+    pub(super) rest_until: Instant,
+    pub(super) responsive: bool,
+    round_trip: Duration,
+}
+
+#[derive(Default)]
+pub(super) struct Sources {
+    holders: Vec<Source>,
+    /// The size of each one's share.
+    pub(super) share: Part,
+    terms_version: Option<u64>,
+}
+
+impl Sources {
+    pub(super) fn refresh(&mut self, name: &Name, cx: &Context<'_>) {
+        if self.terms_version.replace(cx.terms_version) == Some(cx.terms_version) {
+            return;
+        }
+        let (holders, share) = cx
+            .terms
+            .rule(name.policy)
+            .map_or((Vec::new(), Part::WHOLE), |rule| rule.holders(&name.key));
+        let others = holders
+            .into_iter()
+            .filter(|&node| node != cx.peers.own && cx.may_borrow_from(node));
+        self.holders = others
+            .map(|node| Source {
+                node,
+                told: None,
+                empty: 0,
+                rest_until: Instant::ZERO,
+            })
+            .collect();
+        self.share = share;
+    }
+
+    /// The holders within reach, nearest first, and among the equally near the fullest first.
+    pub(super) fn offers(
+        &self,
+        asks: &[Pending],
+        outlook: &Outlook,
+        room: f64,
+        cx: &Context<'_>,
+    ) -> Vec<Offer> {
+        let window = cx.drift_window();
+        let refill = outlook.rate * self.share.fraction();
+        let offer = |source: &Source| {
+            let link = cx
+                .peers
+                .get(source.node)
+                .filter(|link| link.is_up(cx.now, window))?;
+            // A loan from further away would end about when it arrived.
+            let round_trip = link.round_trip().unwrap_or_default();
+            if round_trip > window * 9 / 10 {
+                return None;
+            }
+            let (mut tokens, mut rate) =
+                match source.told.filter(|told| cx.now.since(told.2) < window) {
+                    Some((tokens, rate, at)) => (
+                        (tokens + refill * cx.now.since(at).as_secs_f64()).min(room),
+                        rate,
+                    ),
+                    None => (room * outlook.fill, self.share),
+                };
+            let mut urgently_asked = 0.0;
+            for Pending { ask, .. } in asks.iter().filter(|pending| pending.lender == source.node) {
+                rate -= ask.want.rate.min(rate);
+                tokens = (tokens - ask.want.room.tokens()).max(0.0);
+                if matches!(ask.need, Need::Now { .. }) {
+                    urgently_asked += ask.want.room.tokens();
+                }
+            }
+            let (node, rest_until, responsive) =
+                (source.node, source.rest_until, link.is_responsive(cx.now));
+            Some(Offer {
+                node,
+                tokens,
+                rate,
+                urgently_asked,
+                rest_until,
+                responsive,
+                round_trip,
+            })
+        };
+        let mut offers: Vec<Offer> = self.holders.iter().filter_map(offer).collect();
+        // Every node starts at another holder, so that they do not all drain the same one.
+        let order = |offer: &Offer| {
+            let distance = (offer.round_trip.as_millis() as u64 / 8 + 1).ilog2();
+            (
+                !offer.responsive,
+                distance,
+                -(offer.tokens.ceil() as i64),
+                offer.node.0.wrapping_mul(cx.peers.own.0 | 1),
+            )
+        };
+        offers.sort_by_cached_key(order);
+        offers
+    }
+
+    /// Learns from a grant, which answers `ask` unless it is a renewal's.
+    pub(super) fn answered(
+        &mut self,
+        node: NodeId,
+        grant: &Grant,
+        ask: Option<&Ask>,
+        cx: &Context<'_>,
+    ) {
+        let Some(source) = self.holders.iter_mut().find(|source| source.node == node) else {
+            return;
+        };
+        source.told = Some((
+            grant.spare_tokens.amount().tokens(),
+            grant.spare_rate,
+            cx.now,
+        ));
+        let Some(ask) = ask else { return };
+        let enough = |got: i64, wanted: i64| got > 0 && got >= wanted / 4;
+        if grant.slice.room >= Amount::TOKEN
+            || enough(grant.slice.room.0, ask.want.room.0)
+            || enough(grant.slice.rate.0.into(), ask.want.rate.0.into())
+        {
+            (source.empty, source.rest_until) = (0, Instant::ZERO);
+        } else if source.rest_until <= cx.now {
+            source.rest_until =
+                cx.now + (FIRST_REST * (1 << source.empty.min(10))).min(cx.drift_window());
+            source.empty += 1;
+        }
+    }
+
+    /// Notes what this node has handed back.
+    pub(super) fn returned(&mut self, node: NodeId, tokens: Amount, rate: Part) {
+        let source = self.holders.iter_mut().find(|source| source.node == node);
+        if let Some(told) = source.and_then(|source| source.told.as_mut()) {
+            *told = (
+                told.0 + tokens.tokens(),
+                (told.1 + rate).min(self.share),
+                told.2,
+            );
+        }
+    }
+}

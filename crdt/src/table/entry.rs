@@ -1,0 +1,139 @@
+//! What a node stores for one key.
+
+use std::time::Duration;
+
+use compact_str::CompactString;
+
+use super::claims::Claims;
+use super::hand::Pool;
+use super::ledger::Ledger;
+use super::spill::Spill;
+use crate::amount::{Grains, Part};
+use crate::counter::GCounter;
+use crate::ids::PolicyId;
+use crate::policy::Tier;
+use crate::time::Instant;
+
+/// A key's state. Each level is stored as the position, on a line along which refill moves, at
+/// which it will be full: so time passing writes nothing, and a stale reading gains nothing.
+///
+/// The fields are in the order in which a check reads them.
+#[repr(C)]
+pub(crate) struct Entry {
+    pub(crate) key: CompactString,
+    pub(crate) policy: PolicyId,
+    pub(super) marks: u8,
+    /// Recent refusals, less recent admissions.
+    pub(super) strikes: u8,
+    pub(super) tier: Tier,
+    /// Where the view is full.
+    pub(super) view: Grains,
+    /// Where the tokens on hand fill their room.
+    pub(super) hand: Grains,
+    pub(super) more: Option<Box<More>>,
+    pub(super) share: Part,
+    pub(super) touched: Tick,
+    /// Tokens spent here, less those refunded, that the counter does not have yet.
+    pub(super) unsent: i64,
+    pub(super) unsent_since: Tick,
+    pub(super) refusals: u32,
+    pub(super) counter: GCounter,
+}
+
+// With its place in the index, a quiet key takes less than 128 bytes.
+const _: () = assert!(size_of::<Entry>() <= 112);
+
+impl Entry {
+    /// A key that nothing has been spent of.
+    #[inline]
+    pub(super) fn new(policy: PolicyId, key: &str, tier: Tier, share: Part, now: Instant) -> Self {
+        Self {
+            key: CompactString::new(key),
+            policy,
+            marks: 0,
+            strikes: 0,
+            tier,
+            view: Grains::ZERO,
+            hand: Grains::ZERO,
+            more: None,
+            share,
+            touched: Tick::of(now),
+            unsent: 0,
+            unsent_since: Tick::of(now),
+            refusals: 0,
+            counter: GCounter::Empty,
+        }
+    }
+
+    /// Whether a loan, waiter, permit or reservation depends on the entry.
+    pub(super) fn is_pinned(&self) -> bool {
+        self.more
+            .as_ref()
+            .is_some_and(|more| more.pool.is_some() || !more.claims.is_empty())
+    }
+
+    /// How many keys it counts as: a long key takes the memory of several.
+    #[inline]
+    pub(super) fn weight(&self) -> usize {
+        1 + self.key.len() / 128
+    }
+
+    pub(super) fn more(&mut self) -> &mut More {
+        self.more.get_or_insert_default()
+    }
+}
+
+/// What only busy keys, sliding windows and keys with claims need.
+#[derive(Default)]
+pub(super) struct More {
+    pub(super) pool: Option<Box<Pool>>,
+    pub(super) spill: Option<Spill>,
+    pub(super) claims: Claims,
+    pub(super) view_ledger: Ledger,
+    pub(super) hand_ledger: Ledger,
+    /// When the permits that some other node last reported must all have ended.
+    pub(super) permits_end: Option<Instant>,
+}
+
+/// Work that the request path leaves for the engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mark {
+    /// There is a spend to gossip within the drift window.
+    Unsent,
+    /// There is a spend to gossip at once.
+    News,
+    /// The tokens on hand are running low.
+    Low,
+}
+
+impl Mark {
+    pub(crate) const ALL: [Self; 3] = [Self::Unsent, Self::News, Self::Low];
+
+    #[inline]
+    pub(crate) const fn bit(self) -> u8 {
+        1 << self as u8
+    }
+}
+
+/// An instant in four bytes. It wraps every three days, so it serves only for recent events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Tick(u32);
+
+impl Tick {
+    const SHIFT: u32 = 16;
+
+    #[inline]
+    pub(super) fn of(now: Instant) -> Self {
+        Self((now.as_nanos() >> Self::SHIFT) as u32)
+    }
+
+    #[inline]
+    pub(super) fn age(self, now: Instant) -> Duration {
+        Duration::from_nanos(self.age_nanos(now))
+    }
+
+    #[inline]
+    pub(super) fn age_nanos(self, now: Instant) -> u64 {
+        u64::from(Self::of(now).0.wrapping_sub(self.0)) << Self::SHIFT
+    }
+}

@@ -1,0 +1,316 @@
+//! The key table, and the request path through it.
+
+mod access;
+mod bucket;
+mod claims;
+mod entry;
+mod hand;
+mod ledger;
+mod rebase;
+mod report;
+mod shard;
+mod signals;
+mod slab;
+mod snapshot;
+mod spill;
+mod stats;
+mod terms;
+mod upkeep;
+mod view;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicUsize};
+
+use foldhash::SharedSeed;
+use hashbrown::HashMap;
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use smallvec::SmallVec;
+
+pub(crate) use access::Cursor;
+pub(crate) use bucket::{Assessment, Bucket, Turn};
+pub(crate) use entry::Mark;
+pub(crate) use hand::Slice;
+pub use report::{KeyReport, PolicyCounts, RefusedKey, SavedKey, TableStats};
+use shard::{Common, Padded, Shard};
+use signals::Signals;
+pub(crate) use snapshot::Level;
+pub(crate) use terms::{Rule, Terms};
+pub(crate) use view::Arrival;
+
+use crate::ids::PolicyId;
+use crate::policy::{Algorithm, MAX_TOKENS, Policies, PolicyTag};
+use crate::time::{Clock, Instant};
+use crate::verdict::{Charge, Claim, Verdict, Verdicts};
+
+/// A full shard is rehashed in well under a millisecond.
+const KEYS_PER_SHARD: usize = 8192;
+const MOST_SHARDS: usize = 16_384;
+
+/// The policies in force, and the id that each name has ever had.
+#[derive(Default)]
+pub(crate) struct Registry {
+    pub(crate) policies: Policies,
+    pub(crate) ids: HashMap<PolicyTag, PolicyId>,
+}
+
+/// Every key that a node knows, shared by the threads that check requests.
+///
+/// A check of a known key takes one lock, allocates nothing and sends nothing.
+pub struct Table {
+    /// A power of two of them.
+    shards: Box<[Padded<Mutex<Shard>>]>,
+    common: Common,
+    pub(crate) registry: RwLock<Registry>,
+}
+
+/// What to do about a request that is short of tokens on hand.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum IfShort {
+    Wait,
+    Refuse,
+}
+
+impl Table {
+    pub(crate) fn new(
+        terms: &Arc<Terms>,
+        max_keys: usize,
+        sharded: bool,
+        seed: u64,
+        now: Instant,
+    ) -> Self {
+        let count = if sharded {
+            (max_keys / KEYS_PER_SHARD)
+                .clamp(1, MOST_SHARDS)
+                .next_power_of_two()
+        } else {
+            1
+        };
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let seeds = (rng.u64(..), SharedSeed::from_u64(rng.u64(..)));
+        let shard = |number| {
+            Padded(Mutex::new(Shard::new(
+                number as u16,
+                Arc::clone(terms),
+                seed.rotate_left(32),
+                now,
+            )))
+        };
+        Self {
+            shards: (0..count).map(shard).collect(),
+            common: Common {
+                seeds,
+                unix_offset: AtomicI64::new(0),
+                max_keys,
+                signals: Signals::new(count),
+                keys: Padded(AtomicUsize::new(0)),
+            },
+            registry: RwLock::default(),
+        }
+    }
+
+    /// Has `waker` called whenever a check leaves the engine new work. It is called on the
+    /// checking thread, under a lock, and must only signal.
+    pub fn wake_with(&self, waker: impl Fn() + Send + Sync + 'static) {
+        self.common.signals.wake_with(Box::new(waker));
+    }
+
+    /// The policies in force.
+    pub fn policies(&self) -> Policies {
+        self.registry.read().policies.clone()
+    }
+
+    /// The id of the policy called `name`, or of one of its plans.
+    pub fn policy_id(&self, name: &str, plan: Option<&str>) -> Option<PolicyId> {
+        let registry = self.registry.read();
+        registry
+            .ids
+            .get(&registry.policies.get(name, plan)?.tag)
+            .copied()
+    }
+
+    /// The index hashes with the low bits and the top seven, so the shard takes others.
+    #[inline(always)]
+    fn shard_of(&self, hash: u64) -> usize {
+        (hash >> 40) as usize & (self.shards.len() - 1)
+    }
+
+    #[inline(always)]
+    fn lock(&self, shard: usize, now: Instant) -> MutexGuard<'_, Shard> {
+        let mut shard = self.shards[shard].0.lock();
+        shard.advance(now);
+        shard
+    }
+
+    /// Decides a request from local state. `None` means that the view has the tokens and the
+    /// node has none on hand: [`Engine::enqueue`](crate::Engine::enqueue) will borrow them.
+    #[inline]
+    pub fn try_check(
+        &self,
+        clock: &impl Clock,
+        policy: PolicyId,
+        key: &str,
+        cost: u64,
+    ) -> Option<Verdict> {
+        let now = clock.coarse();
+        let hash = self.common.hash(policy, key);
+        let mut shard = self.lock(self.shard_of(hash), now);
+        match shard.place(&self.common, hash, policy, key) {
+            Some(place) => shard.check(&self.common, clock, place, cost),
+            None => Some(shard.outright(policy, key)),
+        }
+    }
+
+    /// Like [`try_check`](Self::try_check) for a request under several limits, which is charged
+    /// to all of them or to none.
+    #[inline]
+    pub fn try_check_all(&self, clock: &impl Clock, charges: &[Charge<'_>]) -> Option<Verdicts> {
+        match *charges {
+            [
+                Charge {
+                    policy,
+                    key,
+                    cost,
+                    reserve: false,
+                },
+            ] => self
+                .try_check(clock, policy, key, cost)
+                .map(|verdict| smallvec::smallvec![verdict]),
+            _ => self.attempt(clock, charges, Turn::Arriving, IfShort::Wait),
+        }
+    }
+
+    /// Holds every lock at once, so that all limits are charged at one instant.
+    pub(crate) fn attempt(
+        &self,
+        clock: &impl Clock,
+        charges: &[Charge<'_>],
+        turn: Turn,
+        if_short: IfShort,
+    ) -> Option<Verdicts> {
+        let common = &self.common;
+        let hashes: SmallVec<[u64; 4]> = charges
+            .iter()
+            .map(|one| common.hash(one.policy, one.key))
+            .collect();
+        // Locks are always taken in order, so two requests cannot wait for each other.
+        let mut numbers: SmallVec<[usize; 4]> =
+            hashes.iter().map(|&hash| self.shard_of(hash)).collect();
+        numbers.sort_unstable();
+        numbers.dedup();
+        let now = clock.coarse();
+        let mut shards: SmallVec<[_; 4]> = numbers
+            .iter()
+            .map(|&number| self.lock(number, now))
+            .collect();
+        let held = |hash| numbers.partition_point(|&number| number < self.shard_of(hash));
+
+        let mut assessments: SmallVec<[Assessment; 4]> = SmallVec::new();
+        let mut waits = if_short == IfShort::Wait;
+        for (nth, (charge, &hash)) in charges.iter().zip(&hashes).enumerate() {
+            let shard = &mut shards[held(hash)];
+            // A request can name one key twice.
+            let twins = charges.iter().zip(&hashes).take(nth + 1);
+            let twins = twins.filter(|&(other, &h)| {
+                h == hash && other.policy == charge.policy && other.key == charge.key
+            });
+            let cost = twins.fold(0u64, |sum, (twin, _)| sum.saturating_add(twin.cost));
+            let (assessment, patient) = match shard.place(common, hash, charge.policy, charge.key) {
+                Some(place) => shard.assess(common, clock, place, cost, turn),
+                None => (
+                    shard
+                        .outright(charge.policy, charge.key)
+                        .refusal
+                        .map_or(Assessment::Admit, Assessment::Refuse),
+                    false,
+                ),
+            };
+            waits &=
+                assessment == Assessment::Admit || (assessment == Assessment::Short && patient);
+            assessments.push(assessment);
+        }
+
+        let admitted = assessments
+            .iter()
+            .all(|&assessment| assessment == Assessment::Admit);
+        if waits && !admitted {
+            return None;
+        }
+        // Tokens that are merely elsewhere are not what stops a request that some limit refuses.
+        let refused = assessments
+            .iter()
+            .any(|assessment| matches!(assessment, Assessment::Refuse(_)));
+        let conclude = |((charge, &hash), assessment): ((&Charge<'_>, &u64), Assessment)| {
+            let shard: &mut MutexGuard<'_, Shard> = &mut shards[held(hash)];
+            let assessment = if refused && assessment == Assessment::Short {
+                Assessment::Admit
+            } else {
+                assessment
+            };
+            match shard.place(common, hash, charge.policy, charge.key) {
+                Some(place) => shard.conclude(common, place, charge, assessment, admitted),
+                None => shard.outright(charge.policy, charge.key),
+            }
+        };
+        Some(
+            charges
+                .iter()
+                .zip(&hashes)
+                .zip(assessments)
+                .map(conclude)
+                .collect(),
+        )
+    }
+
+    /// What the view says of a request, without charging it or storing its key.
+    pub fn peek(&self, clock: &impl Clock, policy: PolicyId, key: &str, cost: u64) -> Verdict {
+        let verdict = self.look(clock.fine(), policy, key, |bucket| {
+            let refusal = match bucket.assess(cost, Turn::Arriving) {
+                Assessment::Refuse(refusal) => Some(refusal),
+                Assessment::Admit | Assessment::Short => None,
+            };
+            bucket.verdict(cost, refusal)
+        });
+        verdict.unwrap_or_else(|| self.lock(0, Instant::ZERO).outright(policy, key))
+    }
+
+    /// Ends a permit, or settles a reservation at what it really cost.
+    ///
+    /// A lower cost is refunded, as far as refill has not already made up for it. A higher one is
+    /// charged, even into debt. Settle each claim once.
+    pub fn settle(
+        &self,
+        clock: &impl Clock,
+        policy: PolicyId,
+        key: &str,
+        claim: Claim,
+        actual: u64,
+    ) {
+        let extra = actual.saturating_sub(claim.cost);
+        self.with_key(clock.coarse(), policy, key, |bucket| {
+            bucket.end_claim(claim.id, actual);
+            if extra > 0 && bucket.quota.algorithm() != Algorithm::Concurrency {
+                let owed = (bucket.view_deficit().0 / bucket.quota.token.0) as u64;
+                bucket.spend(extra.min(MAX_TOKENS.saturating_sub(owed)));
+            }
+        });
+    }
+
+    /// Gives a key tokens without a claim, as far as this node has room for them. The bound does
+    /// not cover what is credited. A concurrency limit takes no credit.
+    pub fn credit(&self, clock: &impl Clock, policy: PolicyId, key: &str, tokens: u64) -> Verdict {
+        self.with_key(clock.fine(), policy, key, |bucket| {
+            if bucket.quota.algorithm() != Algorithm::Concurrency {
+                bucket.give_back(tokens.min(MAX_TOKENS), Instant::MAX);
+            }
+        });
+        self.peek(clock, policy, key, 0)
+    }
+}
+
+impl std::fmt::Debug for Table {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Table")
+            .field("keys", &self.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,142 @@
+//! Dense storage for entries, with a note on each chunk of the work that it holds.
+//!
+//! Growing adds a chunk and moves nothing, so it never pauses a check. Removing moves the last
+//! entry into the hole, so memory goes back as keys do.
+
+use super::entry::{Entry, Mark};
+use crate::time::Instant;
+
+const CHUNK: usize = 32;
+
+/// Where an entry is, until an entry of its shard is removed.
+pub(super) type Place = u32;
+
+#[derive(Clone, Copy)]
+struct Notes {
+    /// A bit for each entry that may have the mark.
+    marked: [u32; Mark::ALL.len()],
+    /// No entry needs sweeping before this.
+    sweep_at: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct Slab {
+    chunks: Vec<Vec<Entry>>,
+    notes: Vec<Notes>,
+    len: u32,
+}
+
+fn split(place: Place) -> (usize, usize) {
+    (place as usize / CHUNK, place as usize % CHUNK)
+}
+
+impl Slab {
+    #[inline]
+    pub(super) fn len(&self) -> u32 {
+        self.len
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&self, place: Place) -> &Entry {
+        &self.chunks[place as usize / CHUNK][place as usize % CHUNK]
+    }
+
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, place: Place) -> &mut Entry {
+        &mut self.chunks[place as usize / CHUNK][place as usize % CHUNK]
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, entry: Entry) -> Place {
+        let (chunk, _) = split(self.len);
+        if chunk == self.chunks.len() {
+            self.chunks.push(Vec::with_capacity(CHUNK));
+            self.notes.push(Notes {
+                marked: Default::default(),
+                sweep_at: Instant::MAX,
+            });
+        }
+        self.chunks[chunk].push(entry);
+        self.len += 1;
+        self.len - 1
+    }
+
+    /// Removes an entry. The last one takes its place.
+    pub(super) fn swap_remove(&mut self, place: Place) -> Entry {
+        self.len -= 1;
+        let (chunk, _) = split(self.len);
+        let sweep_at = self.notes[chunk].sweep_at;
+        let mut entry = self.chunks[chunk]
+            .pop()
+            .expect("the last chunk is never empty");
+        if self.chunks[chunk].is_empty() {
+            self.chunks.pop();
+            self.notes.pop();
+        }
+        if place < self.len {
+            self.sweep_by(place, sweep_at);
+            std::mem::swap(self.get_mut(place), &mut entry);
+        }
+        entry
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.chunks.shrink_to_fit();
+        self.notes.shrink_to_fit();
+    }
+
+    #[inline]
+    pub(super) fn note_marks(&mut self, place: Place, marks: u8) {
+        let (chunk, offset) = split(place);
+        for (mark, marked) in Mark::ALL.into_iter().zip(&mut self.notes[chunk].marked) {
+            *marked |= u32::from(marks & mark.bit() != 0) << offset;
+        }
+    }
+
+    /// The next place from `from` on whose entry has `mark`. The note of it is taken.
+    pub(super) fn take_marked(&mut self, mark: Mark, from: Place) -> Option<Place> {
+        for chunk in split(from).0..self.notes.len() {
+            let marked = &mut self.notes[chunk].marked[mark as usize];
+            while *marked != 0 {
+                let offset = marked.trailing_zeros() as usize;
+                *marked &= *marked - 1;
+                if self.chunks[chunk]
+                    .get(offset)
+                    .is_some_and(|entry| entry.marks & mark.bit() != 0)
+                {
+                    return Some((chunk * CHUNK + offset) as Place);
+                }
+            }
+        }
+        None
+    }
+
+    #[inline]
+    pub(super) fn sweep_by(&mut self, place: Place, at: Instant) {
+        let sweep_at = &mut self.notes[split(place).0].sweep_at;
+        *sweep_at = at.min(*sweep_at);
+    }
+
+    /// The places of the last chunk below `below` that is due for sweeping. Its note is taken.
+    pub(super) fn take_due(
+        &mut self,
+        now: Instant,
+        below: Place,
+    ) -> Option<std::ops::Range<Place>> {
+        let chunks = (below.min(self.len) as usize).div_ceil(CHUNK);
+        let chunk = self.notes[..chunks]
+            .iter()
+            .rposition(|notes| notes.sweep_at <= now)?;
+        self.notes[chunk].sweep_at = Instant::MAX;
+        let first = (chunk * CHUNK) as Place;
+        Some(first..first + self.chunks[chunk].len() as Place)
+    }
+
+    pub(super) fn next_sweep(&self) -> Instant {
+        self.notes
+            .iter()
+            .map(|notes| notes.sweep_at)
+            .min()
+            .unwrap_or(Instant::MAX)
+    }
+}
