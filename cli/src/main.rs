@@ -10,6 +10,7 @@ mod completions;
 mod logging;
 mod output;
 mod probe;
+mod sim;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -32,6 +33,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Simulate a fleet under traffic and faults, and check its bound
+    Sim(sim::Args),
     /// Check an endpoint's rate-limit headers and Retry-After from outside
     Probe(Box<probe::Args>),
     /// Print a completion script for a shell
@@ -41,6 +44,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<Outcome> {
         match self {
+            Self::Sim(args) => sim::run(args),
             Self::Probe(args) => probe::run(*args),
             Self::Completions(args) => completions::run(args),
         }
