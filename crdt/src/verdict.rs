@@ -174,7 +174,7 @@ impl Verdict {
         self.refusal.filter(|refusal| refusal.is_retryable())?;
         let mut wait = Duration::from_nanos(self.wait);
         if self.algorithm().is_bucket() {
-            let spare = self.scale.grains(self.scale.burst - self.cost);
+            let spare = self.scale.grains(self.scale.burst - self.cost.max(1));
             wait = wait.max(self.scale.refill_time(self.deficit - spare));
         }
         Some(if self.hammered && wait < MOMENT + COARSE_STEP {

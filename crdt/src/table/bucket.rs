@@ -117,8 +117,11 @@ impl Bucket<'_> {
 
     #[inline(always)]
     pub(crate) fn assess(&self, cost: u64, turn: Turn) -> Assessment {
-        if cost > self.quota.scale.burst {
-            return Assessment::Refuse(Refusal::NeverFits);
+        if !(1..=self.quota.scale.burst).contains(&cost) {
+            return match cost {
+                0 => Assessment::Admit,
+                _ => Assessment::Refuse(Refusal::NeverFits),
+            };
         }
         let mut needed = self.quota.cost(cost);
         let mut frozen = false;
@@ -130,7 +133,7 @@ impl Bucket<'_> {
         }
         if self.view_deficit() + needed > self.quota.full {
             Assessment::Refuse(Refusal::Exhausted)
-        } else if (needed > self.on_hand() || frozen) && cost > 0 {
+        } else if needed > self.on_hand() || frozen {
             Assessment::Short
         } else {
             Assessment::Admit
@@ -313,7 +316,7 @@ impl Bucket<'_> {
             (Algorithm::FixedWindow, _) => (self.window.1, self.window.1),
             (Algorithm::SlidingWindow, Some(more)) => {
                 let reset = more.view_ledger.end().map_or(0, until);
-                let missing = || deficit + self.quota.cost(cost) - self.quota.full;
+                let missing = || deficit + self.quota.cost(cost.max(1)) - self.quota.full;
                 let fits = refusal
                     .filter(|why| why.is_retryable())
                     .and_then(|_| more.view_ledger.time_of(missing()));

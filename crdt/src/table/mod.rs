@@ -215,6 +215,13 @@ impl Table {
             });
             let cost = twins.fold(0u64, |sum, (twin, _)| sum.saturating_add(twin.cost));
             let (assessment, patient) = match shard.place(common, hash, charge.policy, charge.key) {
+                // A cost that is only known afterwards must not get past an exhausted key.
+                Some(place) if cost == 0 && charge.reserve => {
+                    match shard.assess(common, clock, place, 1, turn).0 {
+                        Assessment::Short => (Assessment::Admit, false),
+                        assessment => (assessment, false),
+                    }
+                }
                 Some(place) => shard.assess(common, clock, place, cost, turn),
                 None => (
                     shard
