@@ -30,6 +30,8 @@ mod decision;
 mod driver;
 mod error;
 mod events;
+#[cfg(feature = "layer")]
+pub mod http;
 mod limiter;
 mod metrics;
 mod net;

@@ -54,6 +54,8 @@ impl Node {
     /// before sending it traffic, because until then it has only the tokens that it can borrow.
     pub async fn start(config: Config) -> Result<Self, Error> {
         let policies = config.validate().map_err(ConfigError::from)?;
+        #[cfg(feature = "layer")]
+        config.http.stamp_secrets()?;
         let config = Arc::new(config);
         let running = driver::spawn(config.clone(), policies.clone()).await?;
         let mut in_force = InForce::default();
@@ -168,14 +170,14 @@ impl Node {
 
     /// Changes after the configuration or the cluster's secrets have.
     #[inline]
-    #[allow(dead_code)]
+    #[cfg(feature = "layer")]
     pub(crate) fn config_version(&self) -> u64 {
         self.core().version()
     }
 
     /// One key for `purpose` from each cluster secret: sign with the first, and accept any.
     /// There are none on a lone node, or with the operator's certificates.
-    #[allow(dead_code)]
+    #[cfg(feature = "layer")]
     pub(crate) fn derive_keys(&self, purpose: &str) -> Vec<[u8; 32]> {
         let net = self.parts().net.upgrade();
         net.map_or_else(Vec::new, |net| net.derive_keys(purpose))

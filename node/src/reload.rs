@@ -52,6 +52,8 @@ impl Node {
     fn apply(&self, mut config: Config) -> Result<Reloaded, ConfigError> {
         let _one_at_a_time = self.0.reloading.lock();
         let policies = config.validate()?;
+        #[cfg(feature = "layer")]
+        config.http.stamp_secrets()?;
         let needs_restart = keep_fixed_settings(&self.config(), &mut config);
         let tls = config.cluster.as_ref().map(Tls::load).transpose()?;
 

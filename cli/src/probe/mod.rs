@@ -5,9 +5,8 @@ mod headers;
 mod report;
 mod timing;
 
-use std::time::Duration;
-
 use anyhow::Context;
+use driftgate::Span;
 use reqwest::header::{HeaderName, HeaderValue};
 use reqwest::{Method, Url};
 
@@ -40,8 +39,8 @@ pub struct Args {
     #[arg(long, default_value_t = 30, value_name = "N", value_parser = clap::value_parser!(u32).range(3..=100_000))]
     max_requests: u32,
     /// Do not test a Retry-After that is longer than this
-    #[arg(long, default_value = "70s", value_name = "DURATION", value_parser = humantime::parse_duration)]
-    max_wait: Duration,
+    #[arg(long, default_value = "70s", value_name = "DURATION")]
+    max_wait: Span,
     /// The header dialects that the endpoint should send
     #[arg(
         long,
@@ -70,7 +69,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
 
     let mut checks = headers::check(&exchanges, &args.expect);
     if let Some(refusal) = exchanges.last().filter(|last| last.is_refusal()) {
-        checks.extend(timing::check(&mut endpoint, refusal, args.max_wait).await?);
+        checks.extend(timing::check(&mut endpoint, refusal, args.max_wait.0).await?);
     }
 
     let report = Report {

@@ -47,6 +47,13 @@ pub struct Config {
     /// The `[[policy]]` tables.
     #[serde(rename = "policy")]
     pub policies: Vec<PolicySpec>,
+    /// The `[http]` table.
+    #[cfg(feature = "layer")]
+    pub http: crate::http::HttpConfig,
+    /// The `[[rule]]` tables.
+    #[cfg(feature = "layer")]
+    #[serde(rename = "rule")]
+    pub rules: Vec<crate::http::Rule>,
 }
 
 /// The settings that apply with or without a cluster.
@@ -134,6 +141,8 @@ impl Config {
     /// cluster's secret or certificates.
     pub fn verify(&self) -> Result<(), ConfigError> {
         self.validate()?;
+        #[cfg(feature = "layer")]
+        self.http.stamp_secrets()?;
         if let Some(cluster) = &self.cluster {
             crate::net::Tls::load(cluster)?;
         }
@@ -158,6 +167,8 @@ impl Config {
         let policies = Policies::new(self.policies.clone()).map_err(|error| {
             Invalid::at("policy", Some(error.index), error.field, &error).entry(error.entry)
         })?;
+        #[cfg(feature = "layer")]
+        self.validate_http(&policies)?;
         Ok(policies)
     }
 
@@ -165,6 +176,8 @@ impl Config {
     fn anchor(&mut self, directory: &Path) {
         let anchor = |path: &mut PathBuf| *path = directory.join(&*path);
         self.node.state_file.iter_mut().for_each(anchor);
+        #[cfg(feature = "layer")]
+        self.http.stamp_secret_file.iter_mut().for_each(anchor);
         if let Some(cluster) = &mut self.cluster {
             cluster.paths().for_each(anchor);
         }
