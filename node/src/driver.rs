@@ -9,6 +9,7 @@ use std::{
 
 use driftgate_crdt::{Engine, Instant, Policies, Setup, Transmit};
 use tokio::{
+    runtime::Handle,
     sync::{oneshot, watch},
     time::{sleep, timeout},
 };
@@ -35,6 +36,7 @@ pub(crate) struct Parts {
     pub(crate) address: Option<SocketAddr>,
     pub(crate) started: Instant,
     pub(crate) core: Arc<Core>,
+    pub(crate) runtime: Handle,
     /// Weak, so that the port is free once the thread has ended.
     pub(crate) net: Weak<Net>,
     pub(crate) state_file: Weak<StateFile>,
@@ -150,6 +152,7 @@ impl Driver {
             address,
             started,
             core,
+            runtime: Handle::current(),
             net: net.as_ref().map_or_else(Weak::new, Arc::downgrade),
             state_file: state_file.as_ref().map_or_else(Weak::new, Arc::downgrade),
         };
@@ -206,9 +209,7 @@ impl Driver {
                 if now >= chores_due {
                     clock::calibrate();
                     engine.set_unix_time(now, clock::unix_time());
-                    let tasks = tokio::runtime::Handle::current()
-                        .metrics()
-                        .num_alive_tasks();
+                    let tasks = self.parts.runtime.metrics().num_alive_tasks();
                     core.meters.driven(now, tasks);
                     chores_due = now + LONGEST_SLEEP;
                 }

@@ -32,6 +32,7 @@ mod error;
 mod events;
 #[cfg(feature = "layer")]
 pub mod http;
+mod in_force;
 mod limiter;
 mod metrics;
 mod net;

@@ -3,45 +3,17 @@
 use std::{
     fmt,
     pin::Pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use arc_swap::ArcSwap;
-use driftgate_crdt::{Algorithm, Claim, PolicyId, PolicySpec, Table, Verdict};
+use driftgate_crdt::{Claim, PolicyId, PolicySpec, Table, Verdict};
 
-use crate::{Charge, Decision, Decisions, Error, Node, clock::SystemClock, decision::Held};
+use crate::{
+    Charge, Decision, Decisions, Error, Node, clock::SystemClock, decision::Held, in_force::Current,
+};
 
-/// What every [`Limiter`] of one policy shares, and a reload updates.
-pub(crate) struct Current {
-    name: String,
-    spec: ArcSwap<PolicySpec>,
-    // Apart from `spec`, so that the request path needs only a plain load.
-    shadow: AtomicBool,
-    leaky: AtomicBool,
-}
-
-impl Current {
-    pub(crate) fn new(spec: &Arc<PolicySpec>) -> Self {
-        Self {
-            name: spec.name.clone(),
-            spec: ArcSwap::new(spec.clone()),
-            shadow: AtomicBool::new(spec.shadow),
-            leaky: AtomicBool::new(spec.algorithm == Algorithm::LeakyBucket),
-        }
-    }
-
-    pub(crate) fn set(&self, spec: &Arc<PolicySpec>) {
-        self.spec.store(spec.clone());
-        self.shadow.store(spec.shadow, Relaxed);
-        self.leaky
-            .store(spec.algorithm == Algorithm::LeakyBucket, Relaxed);
-    }
-}
-
-/// Checks keys against one policy. It is cheap to clone, and follows reloads.
+/// Checks keys against one policy. It is cheap to clone, and follows reloads. If one removes its
+/// policy, it goes on enforcing the last version.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")]

@@ -1,16 +1,16 @@
 //! A running node, and the calls that steer it.
 
-use std::{collections::HashMap, fmt, net::SocketAddr, sync::Arc};
+use std::{fmt, net::SocketAddr, sync::Arc};
 
 use arc_swap::ArcSwap;
-use driftgate_crdt::Policies;
+use driftgate_crdt::{Policies, Policy, PolicyId};
 use parking_lot::{Mutex, RwLock};
 
 use crate::{
     Config, ConfigError, Error, Limiter,
     core::Core,
     driver::{self, Parts, Running},
-    limiter::Current,
+    in_force::{Current, InForce},
 };
 
 /// One member of a cluster, or a limiter on its own. It is cheap to clone.
@@ -29,26 +29,6 @@ pub(crate) struct Inner {
     pub(crate) reloading: Mutex<()>,
 }
 
-/// What the limiters that were handed out know the policies by.
-#[derive(Default)]
-pub(crate) struct InForce {
-    current: HashMap<String, Arc<Current>>,
-}
-
-impl InForce {
-    pub(crate) fn set(&mut self, policies: &Policies) {
-        // A limiter whose policy was removed follows it again if it comes back.
-        self.current
-            .retain(|_, shared| Arc::strong_count(shared) > 1);
-        for policy in policies.iter() {
-            self.current
-                .entry(policy.name().to_owned())
-                .and_modify(|current| current.set(policy.spec()))
-                .or_insert_with(|| Arc::new(Current::new(policy.spec())));
-        }
-    }
-}
-
 impl Node {
     /// Starts a node. It answers checks at once; in a cluster, wait for [`ready`](Self::ready)
     /// before sending it traffic, because until then it has only the tokens that it can borrow.
@@ -59,28 +39,39 @@ impl Node {
         let config = Arc::new(config);
         let running = driver::spawn(config.clone(), policies.clone()).await?;
         let mut in_force = InForce::default();
-        in_force.set(&policies);
-        Ok(Self(Arc::new(Inner {
+        in_force.set(policies.clone(), &policies);
+        let node = Self(Arc::new(Inner {
             running,
             config: ArcSwap::new(config),
             policies: RwLock::new(in_force),
             reloading: Mutex::default(),
-        })))
+        }));
+        node.keep_releasing_policies();
+        Ok(node)
     }
 
     /// The limiter of the policy called `name`.
     pub fn limiter(&self, name: &str) -> Result<Limiter, Error> {
-        let table = &self.core().table;
-        let current = self.0.policies.read().current.get(name).cloned();
-        match current.zip(table.policy_id(name, None)) {
-            Some((current, id)) => Ok(Limiter {
-                table: table.clone(),
-                id,
-                current,
-                node: self.clone(),
-            }),
-            None => Err(Error::UnknownPolicy { name: name.into() }),
-        }
+        let current = self.0.policies.read().get(name);
+        let limiter = current.and_then(|current| self.limiter_with(current));
+        limiter.ok_or_else(|| Error::UnknownPolicy { name: name.into() })
+    }
+
+    /// A limiter for code that makes new ones after each reload. It neither follows reloads nor
+    /// keeps a removed policy in force.
+    #[cfg_attr(not(feature = "layer"), allow(dead_code))]
+    pub(crate) fn limiter_until_reload(&self, policy: &Policy) -> Option<Limiter> {
+        self.limiter_with(Current::new(policy.spec()))
+    }
+
+    fn limiter_with(&self, current: Arc<Current>) -> Option<Limiter> {
+        let table = self.core().table.clone();
+        Some(Limiter {
+            id: table.policy_id(&current.name, None)?,
+            table,
+            current,
+            node: self.clone(),
+        })
     }
 
     /// Whether the node has joined its cluster or given up waiting for it, and has not begun to
@@ -142,10 +133,7 @@ impl Node {
     }
 
     /// The policy itself, then each of its plans.
-    pub(crate) fn plans_of(
-        &self,
-        policy: &str,
-    ) -> Result<Vec<(Option<String>, driftgate_crdt::PolicyId)>, Error> {
+    pub(crate) fn plans_of(&self, policy: &str) -> Result<Vec<(Option<String>, PolicyId)>, Error> {
         let limiter = self.limiter(policy)?;
         let mut all = vec![(None, limiter.id)];
         for plan in limiter.spec().plans.keys() {
@@ -164,8 +152,9 @@ impl Node {
         &self.parts().core
     }
 
+    /// The policies of the configuration in force.
     pub(crate) fn policies(&self) -> Policies {
-        self.core().table.policies()
+        self.0.policies.read().configured.clone()
     }
 
     /// Changes after the configuration or the cluster's secrets have.

@@ -1,10 +1,13 @@
 //! Changing a running node's configuration.
 
-use std::{fmt::Display, path::Path, sync::Arc};
+use std::{fmt::Display, path::Path, sync::Arc, time::Duration};
 
+use driftgate_crdt::{Policies, PolicySpec};
 use tracing::{info, warn};
 
 use crate::{Config, ConfigError, Error, Node, net::Tls};
+
+const RELEASE_INTERVAL: Duration = Duration::from_secs(2);
 
 /// What a [`Node::reload`] could not change.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -57,17 +60,62 @@ impl Node {
         let needs_restart = keep_fixed_settings(&self.config(), &mut config);
         let tls = config.cluster.as_ref().map(Tls::load).transpose()?;
 
-        let core = self.core();
-        let set = core.drive(|engine, now| engine.set_policies(now, policies.clone()));
-        set.map_err(ConfigError::new)?;
+        self.enforce(policies)?;
         let net = self.parts().net.upgrade();
         if let (Some(net), Some(cluster), Some(tls)) = (net, &config.cluster, tls) {
             net.reconfigure(cluster, tls);
         }
-        self.0.policies.write().set(&policies);
         self.0.config.store(Arc::new(config));
-        core.bump_version();
+        self.core().bump_version();
         Ok(Reloaded { needs_restart })
+    }
+
+    fn enforce(&self, configured: Policies) -> Result<(), ConfigError> {
+        let held_over = self.0.policies.read().held_over(&configured);
+        let enforced = if held_over.is_empty() {
+            configured.clone()
+        } else {
+            let specs = configured
+                .iter()
+                .map(|policy| PolicySpec::clone(policy.spec()));
+            Policies::new(specs.chain(held_over).collect()).map_err(ConfigError::new)?
+        };
+        let set = self
+            .core()
+            .drive(|engine, now| engine.set_policies(now, enforced.clone()));
+        set.map_err(ConfigError::new)?;
+        self.0.policies.write().set(configured, &enforced);
+        Ok(())
+    }
+
+    /// Drops each removed policy once its last limiter is gone.
+    pub(crate) fn keep_releasing_policies(&self) {
+        let node = Arc::downgrade(&self.0);
+        self.parts().runtime.spawn(async move {
+            let mut reported = Vec::new();
+            loop {
+                tokio::time::sleep(RELEASE_INTERVAL).await;
+                let Some(node) = node.upgrade().map(Node) else {
+                    return;
+                };
+                let (held, abandoned) = node.0.policies.read().removed();
+                for policy in held.iter().filter(|name| !reported.contains(*name)) {
+                    warn!(
+                        policy,
+                        "a removed policy stays in force until its limiters are dropped"
+                    );
+                }
+                reported = held;
+                if abandoned {
+                    let release = move || {
+                        let _one_at_a_time = node.0.reloading.lock();
+                        node.enforce(node.policies())
+                    };
+                    // These policies are fewer than those in force, so they cannot be refused.
+                    let _ = tokio::task::spawn_blocking(release).await;
+                }
+            }
+        });
     }
 }
 

@@ -114,7 +114,7 @@ impl Node {
             loans_lent: engine.loan_totals.lent,
             members: live.into_iter().map(|one| self.member(one)).collect(),
             silent: silent.into_iter().map(|one| self.member(one)).collect(),
-            policies: self.policies().iter().map(describe).collect(),
+            policies: core.table.policies().iter().map(describe).collect(),
             most_refused: most_refused.into_iter().map(refused).collect(),
             degraded: self.degraded(&engine.degraded),
         }

@@ -132,7 +132,7 @@ async fn a_bad_reload_leaves_the_old_configuration_in_force() {
 }
 
 #[tokio::test]
-async fn a_limiter_follows_its_policy_out_of_the_shadow_away_and_back() {
+async fn a_limiter_follows_reloads_and_keeps_a_removed_policy_until_it_is_dropped() {
     let node = start(&policy("api", "1/h", "shadow = true")).await;
     let api = node.limiter("api").unwrap();
     let reload = |toml: &str| node.reload(Config::parse(toml).unwrap()).unwrap();
@@ -140,13 +140,13 @@ async fn a_limiter_follows_its_policy_out_of_the_shadow_away_and_back() {
     reload(&policy("api", "1/h", ""));
     assert_eq!(admitted(&api, "alice", 3).await, 0);
     reload("");
-    assert_eq!(
-        api.check("bob").await.refusal(),
-        Some(Refusal::PolicyRemoved)
-    );
+    assert_eq!(admitted(&api, "carol", 3).await, 1);
     assert!(node.limiter("api").is_err());
     reload(&policy("api", "2/h", ""));
     assert_eq!(admitted(&api, "bob", 3).await, 2);
+    reload("");
+    drop(api);
+    eventually("it is gone", || node.status().policies.is_empty()).await;
 }
 
 #[tokio::test]

@@ -77,7 +77,7 @@ impl Compiled {
 
 impl Target {
     fn new(node: &Node, rule: &Checked, policy: &Policy) -> Option<Self> {
-        let limiter = node.limiter(policy.name()).ok()?;
+        let limiter = node.limiter_until_reload(policy)?;
         let plans = policy.spec().plans.keys().filter(|_| rule.computes_plan());
         Some(Self {
             spec: Arc::clone(policy.spec()),
