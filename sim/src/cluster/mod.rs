@@ -23,7 +23,9 @@ use crate::faults::NOTICE_DEATH;
 use crate::queue::Queue;
 use crate::random::{Rng, rng};
 
-/// An engine that wants to run again at once gets to after this long, as under a real timer.
+/// An engine does large jobs in steps. One that still has work after this many is spinning, and
+/// sleeps a little so that time moves on.
+const MOST_STEPS: usize = 16;
 const LEAST_SLEEP: Nanos = 100_000;
 
 /// The most frames that wait for a paused node. The rest are dropped, as by a full socket.
@@ -242,7 +244,10 @@ impl<'a> Cluster<'a> {
             return;
         };
         let (engine, now) = (&mut process.engine, host.clock.at(self.now));
-        if engine.next_wake() <= now {
+        for _ in 0..MOST_STEPS {
+            if engine.next_wake() > now {
+                break;
+            }
             if !self.simulation.faults.skews.is_empty() {
                 engine.set_unix_time(now, host.clock.wall(self.now));
             }

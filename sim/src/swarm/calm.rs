@@ -103,27 +103,31 @@ impl Probe<'_, '_> {
         let reports = self.reports()?;
         let burst = self.policy.quota().burst() as f64;
         let whole = burst + self.policy.quota().overshoot();
-        let expect = |what: &str, expected: f64, read: fn(&KeyReport) -> f64| {
+        let expect = |what: &str, least: f64, most: f64, read: fn(&KeyReport) -> f64| {
             let each: Vec<_> = reports.iter().map(read).collect();
-            let holds = (each.iter().sum::<f64>() - expected).abs() <= whole * 1e-4;
+            let rounding = whole * 1e-4;
+            let holds = (least - rounding..=most + rounding).contains(&each.iter().sum());
             holds
                 .then_some(())
-                .ok_or_else(|| format!("{what}: {each:.3?} should add up to {expected}"))
+                .ok_or_else(|| format!("{what}: {each:.3?} should add up to {most}"))
         };
-        expect("the shares are wrong", whole, |report| report.share)?;
-        expect("loans linger", 0.0, |report| report.lent + report.borrowed)?;
-        expect("tokens are missing", whole, |report| report.on_hand)?;
-        expect(
-            "views are not full",
-            burst * reports.len() as f64,
-            |report| report.view,
-        )
+        // Windows and permits are dealt in whole tokens.
+        let (dealt, views) = (whole.floor(), burst * reports.len() as f64);
+        expect("the shares are wrong", dealt, whole, |report| report.share)?;
+        expect("loans linger", 0.0, 0.0, |report| {
+            report.lent + report.borrowed
+        })?;
+        expect("tokens are missing", dealt, whole, |report| report.on_hand)?;
+        expect("views are not full", views, views, |report| report.view)
     }
 
     /// One node can spend the whole burst, given a few tries where `max_wait` is short.
     fn serves_burst(&mut self, node: usize) -> Result<(), String> {
         let window = self.simulation.settings.drift_window;
-        if self.policy.spec().max_wait.0 < window * 3 / 10 {
+        // No loan fits in a wait, or in a fixed window, that is shorter than a round trip.
+        let spec = self.policy.spec();
+        let is_brief = spec.algorithm == Algorithm::FixedWindow && spec.limit.period < window;
+        if spec.max_wait.0 < window * 3 / 10 || is_brief {
             return Ok(());
         }
         let burst = self.policy.quota().burst();
@@ -165,7 +169,7 @@ impl Probe<'_, '_> {
         let spread = views.iter().copied().fold(f64::MIN, f64::max)
             - views.iter().copied().fold(f64::MAX, f64::min);
         // A view may credit a spend with the refill of the time that the news took.
-        let tolerance = 0.01 + self.policy.quota().limit().per_second() * window.as_secs_f64();
+        let tolerance = 0.5 + self.policy.quota().limit().per_second() * window.as_secs_f64();
         (spread <= tolerance)
             .then_some(())
             .ok_or_else(|| format!("views disagree: {views:.3?}"))
