@@ -6,11 +6,21 @@
 // `println!` panics on a closed pipe.
 #![warn(clippy::print_stdout)]
 
+mod check_config;
 mod completions;
+mod envoy;
+mod keygen;
 mod logging;
+mod operator;
 mod output;
 mod probe;
+mod remote;
+mod serve;
+mod setup;
 mod sim;
+mod status;
+mod table;
+mod token;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -37,6 +47,20 @@ enum Command {
     Sim(sim::Args),
     /// Check an endpoint's rate-limit headers and Retry-After from outside
     Probe(Box<probe::Args>),
+    /// Run a node until SIGTERM; it reloads on SIGHUP or when its files change
+    Serve(serve::Args),
+    /// Print a new cluster secret or token
+    Keygen,
+    /// Check a configuration and every file that it names
+    CheckConfig(check_config::Args),
+    /// Show a node's members, policies and health
+    Status(status::Args),
+    /// Show what a node knows of a key
+    Inspect(operator::InspectArgs),
+    /// Give a key its whole quota back, on every node
+    Reset(operator::KeyArgs),
+    /// Drop a dead member, on every node
+    Forget(operator::ForgetArgs),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -46,13 +70,23 @@ impl Command {
         match self {
             Self::Sim(args) => sim::run(args),
             Self::Probe(args) => probe::run(*args),
+            Self::Serve(args) => serve::run(args),
+            Self::Keygen => keygen::run(),
+            Self::CheckConfig(args) => check_config::run(args),
+            Self::Status(args) => status::run(args),
+            Self::Inspect(args) => operator::inspect(args),
+            Self::Reset(args) => operator::reset(args),
+            Self::Forget(args) => operator::forget(args),
             Self::Completions(args) => completions::run(args),
         }
     }
 
     /// A daemon's log is its voice; any other command speaks through its result.
     fn default_log_filter(&self) -> &'static str {
-        "error"
+        match self {
+            Self::Serve(_) => "error,driftgate=info",
+            _ => "error",
+        }
     }
 }
 

@@ -43,7 +43,8 @@ mod status;
 
 pub use charge::Charge;
 pub use config::{
-    Certificates, ClusterConfig, Config, ConfigBuilder, ConfigError, NodeConfig, Secret,
+    Certificates, ClusterConfig, Config, ConfigBuilder, ConfigError, EnvoyConfig, NodeConfig,
+    Secret, ServeConfig,
 };
 pub use decision::{Decision, Decisions};
 pub use driftgate_crdt::{

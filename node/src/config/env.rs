@@ -3,7 +3,7 @@
 use toml::de::DeValue;
 
 /// The sections that the environment can set keys of.
-const SECTIONS: &[&str] = &["node", "cluster", "http"];
+const SECTIONS: &[&str] = &["node", "cluster", "http", "serve", "envoy"];
 
 /// Keys whose value is text even when it looks like a number.
 const TEXT_KEYS: &[&str] = &["name", "region"];

@@ -4,6 +4,7 @@ mod cluster;
 mod env;
 mod error;
 mod secret;
+mod serve;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ pub use error::ConfigError;
 pub(crate) use error::Invalid;
 pub use secret::Secret;
 pub(crate) use secret::{SECRET_VARIABLE, derive_key};
+pub use serve::{EnvoyConfig, ServeConfig};
 use source::Source;
 pub(crate) use source::read_text;
 
@@ -44,6 +46,10 @@ pub struct Config {
     pub node: NodeConfig,
     /// The `[cluster]` table. Without it the node is an exact local limiter and opens no socket.
     pub cluster: Option<ClusterConfig>,
+    /// The `[serve]` table.
+    pub serve: ServeConfig,
+    /// The `[envoy]` table. Without it the daemon serves no gRPC.
+    pub envoy: Option<EnvoyConfig>,
     /// The `[[policy]]` tables.
     #[serde(rename = "policy")]
     pub policies: Vec<PolicySpec>,
@@ -157,6 +163,8 @@ impl Config {
         if let Some(cluster) = &self.cluster {
             cluster.validate()?;
         }
+        self.serve.validate()?;
+        self.envoy.iter().try_for_each(EnvoyConfig::validate)?;
         self.settings().validate().map_err(|error| {
             let section = match error.field {
                 "max_keys" | "max_waiters" => "node",
@@ -175,6 +183,10 @@ impl Config {
     /// Makes every relative path relative to `directory`.
     fn anchor(&mut self, directory: &Path) {
         let anchor = |path: &mut PathBuf| *path = directory.join(&*path);
+        self.serve.paths().for_each(anchor);
+        if let Some(envoy) = &mut self.envoy {
+            envoy.files.iter_mut().for_each(anchor);
+        }
         self.node.state_file.iter_mut().for_each(anchor);
         #[cfg(feature = "layer")]
         self.http.stamp_secret_file.iter_mut().for_each(anchor);

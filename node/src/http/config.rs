@@ -1,7 +1,7 @@
 //! The `[http]` table.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -25,8 +25,8 @@ const MAX_REQUEST_ID_LEN: usize = 200;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct HttpConfig {
-    /// Where `driftgate serve` listens.
-    pub listen: SocketAddr,
+    /// Where `driftgate serve` listens, if not at the default that [`Config::http_address`] gives.
+    pub listen: Option<SocketAddr>,
     /// The proxies whose word on the client's address is believed.
     #[serde(deserialize_with = "networks")]
     pub trusted_proxies: Vec<IpNet>,
@@ -57,7 +57,7 @@ pub struct HttpConfig {
 impl Default for HttpConfig {
     fn default() -> Self {
         Self {
-            listen: (Ipv4Addr::LOCALHOST, 8429).into(),
+            listen: None,
             trusted_proxies: Vec::new(),
             forwarded_header: HeaderName::from_static("x-forwarded-for"),
             headers: Dialects::default(),
