@@ -18,6 +18,8 @@ struct Fleet {
     now: Instant,
     delay: Duration,
     in_transit: VecDeque<(Instant, NodeId, Vec<u8>)>,
+    /// One line for each request, to explain a failure with.
+    log: Vec<String>,
 }
 
 fn name(node: usize) -> String {
@@ -52,6 +54,7 @@ impl Fleet {
             now,
             delay,
             in_transit: VecDeque::new(),
+            log: Vec::new(),
         };
         fleet.wait(Duration::from_secs(5));
         assert!(fleet.engines.iter().all(Engine::is_ready));
@@ -116,6 +119,10 @@ impl Fleet {
             held: None,
         };
         let decisions: Vec<_> = self.decide(node, cost).into_iter().map(decision).collect();
+        let seconds = self.now.as_nanos() as f64 / 1e9;
+        self.log.push(format!(
+            "{seconds:.3} s, node {node}, cost {cost}: {decisions:?}"
+        ));
         // Without jitter, which could only hide a wait that is too short.
         let config = HttpConfig {
             retry_jitter: Default::default(),
@@ -151,21 +158,28 @@ fn policies() -> impl Strategy<Value = Vec<PolicySpec>> {
     })
 }
 
-/// A lone client sends to random nodes until it has been refused a few times. After each refusal
-/// it waits `patience` of the `Retry-After`. Gives the first retry that is refused too.
-fn refused_retry(mut fleet: Fleet, seed: u64, patience: f64) -> Option<(Answer, Answer)> {
+/// A lone client, which moves from node to node, sends until it has been refused a few times. After each refusal
+/// it waits `patience` of the `Retry-After`. If a retry is refused too, gives what led to it.
+fn refused_retry(mut fleet: Fleet, seed: u64, patience: f64) -> Option<String> {
     let mut random = fastrand::Rng::with_seed(seed);
     let (size, mut refusals) = (fleet.engines.len(), 0);
     let longest_pause = [0, 2, 30][random.usize(..3)];
+    let mut node = random.usize(..size);
     for _ in 0..300 {
         let cost = random.u64(1..=3);
-        let answer = fleet.request(random.usize(..size), cost);
+        if random.u8(..16) == 0 {
+            // A node cannot count a spend that it has yet to hear of.
+            fleet.wait(Settings::default().drift_window);
+            node = random.usize(..size);
+        }
+        let answer = fleet.request(node, cost);
         if !answer.is_allowed() {
             let seconds = answer.retry_after().expect("the cost fits every burst");
             fleet.wait(Duration::from_secs(seconds).mul_f64(patience));
-            let retry = fleet.request(random.usize(..size), cost);
+            node = random.usize(..size);
+            let retry = fleet.request(node, cost);
             if !retry.is_allowed() {
-                return Some((answer, retry));
+                return Some(fleet.log[fleet.log.len().saturating_sub(6)..].join("\n"));
             }
             refusals += 1;
             if refusals == 5 {
@@ -189,7 +203,7 @@ proptest! {
     ) {
         let fleet = Fleet::new(size, Duration::from_millis(delay), policies);
         let refused = refused_retry(fleet, seed, 1.0);
-        prop_assert!(refused.is_none(), "{refused:?}");
+        prop_assert!(refused.is_none(), "\n{}", refused.unwrap_or_default());
     }
 }
 
