@@ -9,6 +9,7 @@
 mod check_config;
 mod completions;
 mod envoy;
+mod figures;
 mod keygen;
 mod logging;
 mod operator;
@@ -21,6 +22,7 @@ mod sim;
 mod status;
 mod table;
 mod token;
+mod tune;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -45,6 +47,8 @@ struct Cli {
 enum Command {
     /// Simulate a fleet under traffic and faults, and check its bound
     Sim(sim::Args),
+    /// Find the settings that give an acceptable overshoot, shortfall and wait
+    Tune(tune::Args),
     /// Check an endpoint's rate-limit headers and Retry-After from outside
     Probe(Box<probe::Args>),
     /// Run a node until SIGTERM; it reloads on SIGHUP or when its files change
@@ -69,6 +73,7 @@ impl Command {
     fn run(self) -> anyhow::Result<Outcome> {
         match self {
             Self::Sim(args) => sim::run(args),
+            Self::Tune(args) => tune::run(args),
             Self::Probe(args) => probe::run(*args),
             Self::Serve(args) => serve::run(args),
             Self::Keygen => keygen::run(),

@@ -1,5 +1,6 @@
 //! `driftgate sim`: runs a scenario, the accuracy targets or the swarm.
 
+mod report;
 mod swarm;
 mod targets;
 
@@ -8,6 +9,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use driftgate_sim::compare::compare;
 use driftgate_sim::scenario::READY;
 use driftgate_sim::{DecisionWriter, Scenario, Simulation, Summary};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -28,6 +30,12 @@ pub struct Args {
     /// Write every decision to a CSV file
     #[arg(long, value_name = "FILE", conflicts_with_all = NOT_ONE_RUN)]
     decisions: Option<PathBuf>,
+    /// Also send the same arrivals through models of the alternatives
+    #[arg(long, conflicts_with_all = NOT_ONE_RUN)]
+    compare: bool,
+    /// Write charts of the run as one HTML page, or the first of them to a .svg file
+    #[arg(long, value_name = "FILE.html", conflicts_with_all = NOT_ONE_RUN)]
+    report: Option<PathBuf>,
     /// Print the scenario as TOML instead of running it
     #[arg(long, conflicts_with_all = ["json", "list"])]
     print: bool,
@@ -69,15 +77,27 @@ fn run_scenario(path: &Path, args: &Args) -> anyhow::Result<Outcome> {
     }
     let simulation = Simulation::new(&scenario)?;
     simulation.notes().iter().for_each(note);
-    if let Some(file) = &args.decisions {
+    for file in args.decisions.iter().chain(&args.report) {
         spare_inputs(file, path, &scenario)?;
     }
     let summary = simulate(&simulation, args.decisions.as_deref())?;
-
-    if args.json {
-        output::print(serde_json::to_string_pretty(&summary)?)?;
+    let comparison = if args.compare {
+        compare(&scenario, &summary)?
     } else {
-        output::print(&summary)?;
+        Vec::new()
+    };
+
+    let results = report::Results {
+        summary: &summary,
+        comparison: &comparison,
+    };
+    if args.json {
+        output::print(serde_json::to_string_pretty(&results)?)?;
+    } else {
+        output::print(&results)?;
+    }
+    if let Some(file) = &args.report {
+        results.write_report(file, path, &simulation)?;
     }
     if summary.within_bound() {
         return Ok(Outcome::Fine);
@@ -97,7 +117,7 @@ fn run_scenario(path: &Path, args: &Args) -> anyhow::Result<Outcome> {
 }
 
 /// Refuses to write over the scenario or one of its traces.
-fn spare_inputs(output: &Path, path: &Path, scenario: &Scenario) -> anyhow::Result<()> {
+pub fn spare_inputs(output: &Path, path: &Path, scenario: &Scenario) -> anyhow::Result<()> {
     let Ok(target) = output.canonicalize() else {
         return Ok(());
     };
@@ -147,12 +167,12 @@ fn print_scenario(scenario: &Scenario) -> anyhow::Result<Outcome> {
     Ok(Outcome::Fine)
 }
 
-fn progress(length: u64, unit: &str) -> anyhow::Result<ProgressBar> {
+pub fn progress(length: u64, unit: &str) -> anyhow::Result<ProgressBar> {
     let template = format!("{{bar:32}} {{pos}}/{{len}} {unit}  {{eta}} left");
     Ok(ProgressBar::new(length).with_style(ProgressStyle::with_template(&template)?))
 }
 
-fn note(text: impl std::fmt::Display) {
+pub fn note(text: impl std::fmt::Display) {
     // A closed stderr must not cost the result.
     let _ = writeln!(io::stderr(), "note: {text}");
 }

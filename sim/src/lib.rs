@@ -23,10 +23,12 @@
 mod bound;
 pub mod check;
 mod cluster;
+pub mod compare;
 mod faults;
 mod fleet;
 mod queue;
 mod random;
+pub mod report;
 mod run;
 pub mod scenario;
 mod simulation;
@@ -34,6 +36,7 @@ pub mod swarm;
 pub mod targets;
 pub mod trace;
 mod traffic;
+pub mod tune;
 
 pub use cluster::{Cluster, Sent, Volume};
 pub use faults::FaultSpan;

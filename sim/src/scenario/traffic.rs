@@ -24,7 +24,7 @@ pub struct Traffic {
     /// A file of requests.
     pub trace: Option<PathBuf>,
     /// Which of its columns to read.
-    #[serde(skip_serializing)]
+    #[serde(skip_serializing_if = "is_default")]
     pub columns: Columns,
     /// The requests of `trace`, once read.
     #[serde(skip)]

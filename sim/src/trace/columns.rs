@@ -1,6 +1,6 @@
 //! Which columns hold a request's time, key, cost and node.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::quoted;
 
@@ -58,7 +58,7 @@ const KEY_NAMES: &[&str] = &[
 ///
 /// Case, spaces and punctuation in a name do not matter, `#2` is the second column, and `a+b`
 /// combines two.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Columns {
     /// When the request arrived.
