@@ -49,3 +49,37 @@ fn a_closed_stdout_is_no_error() {
     assert_eq!(text(&output.stderr), "");
     assert!(output.status.success());
 }
+
+#[test]
+fn keygen_prints_a_new_secret_each_time() {
+    let [first, second] = [(); 2].map(|()| run(&["keygen"]).stdout);
+    assert!(text(&first).parse::<driftgate::Secret>().is_ok());
+    assert_ne!(first, second);
+}
+
+#[test]
+fn check_config_and_serve_name_the_fault_in_a_bad_file() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("node.toml");
+    let policy = "[[policy]]\nname = \"api\"\nlimit = \"5/s\"\n";
+    std::fs::write(directory.path().join("short"), "hunter2").unwrap();
+    for (rest, named) in [
+        ("brust = 5", "line 4"),
+        ("[serve]\nmax_connections = 0", "line 5"),
+        ("[serve]\ncheck_token_file = \"short\"", "at least 16"),
+        ("[cluster]\nsecret_file = \"missing.key\"", "missing.key"),
+        ("[envoy]", "`files`"),
+        ("[envoy]\nfiles = [\"missing.yaml\"]", "missing.yaml"),
+    ] {
+        std::fs::write(&path, format!("{policy}{rest}\n")).unwrap();
+        for command in ["check-config", "serve"] {
+            let output = run(&[command, "--config", path.to_str().unwrap()]);
+            assert_eq!(output.status.code(), Some(2), "{command}: {rest}");
+            let error = text(&output.stderr);
+            assert!(
+                error.contains(named) && !error.contains("hunter2"),
+                "{error}"
+            );
+        }
+    }
+}

@@ -16,7 +16,6 @@ local TIMEOUT_MS = 10000
 local NOT_COPIED = {
     ["connection"] = true,
     ["content-length"] = true,
-    ["date"] = true,
     ["expect"] = true,
     ["host"] = true,
     ["te"] = true,
@@ -79,8 +78,8 @@ local function check(txn, url)
     local stamp = headers["driftgate-stamp"]
     if stamp then
         txn.http:req_set_header("driftgate-stamp", stamp[0])
-        headers["driftgate-stamp"] = nil
     end
+    headers["driftgate-stamp"], headers["date"] = nil, nil
     txn:set_priv(headers)
     txn:set_var("txn.driftgate", "allowed")
 end

@@ -80,7 +80,7 @@ impl<'a> Builder<'a> {
             if domain.is_empty() {
                 return Err(fault(&document.domain, "`domain` is empty"));
             }
-            let level = domains.0.entry(domain.clone()).or_default();
+            let level = domains.by_name.entry(domain.clone()).or_default();
             let place = Place {
                 domain,
                 steps: Vec::new(),

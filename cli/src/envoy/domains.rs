@@ -1,16 +1,21 @@
 //! From a request's descriptor to a policy and a key.
 
 use std::borrow::Cow;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use envoy_types::pb::envoy::extensions::common::ratelimit::v3::rate_limit_descriptor::Entry;
 use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_response::rate_limit::Unit;
 use foldhash::HashMap;
+use tracing::warn;
 
 /// Every domain's tree of descriptors.
 #[derive(Default)]
-pub struct Domains(pub(super) HashMap<String, Level>);
+pub struct Domains {
+    pub(super) by_name: HashMap<String, Level>,
+    unknown_reported: OnceLock<()>,
+}
 
 /// The descriptors that can match one entry, by their key.
 pub(super) type Level = HashMap<String, Choices>;
@@ -50,7 +55,16 @@ impl Domains {
         domain: &str,
         entries: &'a [Entry],
     ) -> Option<(&RateLimit, Cow<'a, str>)> {
-        let mut level = self.0.get(domain)?;
+        let Some(mut level) = self.by_name.get(domain) else {
+            self.unknown_reported.get_or_init(|| {
+                let domain = format!("{domain:.256}");
+                warn!(
+                    domain,
+                    "Envoy asks about a domain that no file has, so nothing in it is limited"
+                );
+            });
+            return None;
+        };
         let mut limit = None;
         let mut values = smallvec::SmallVec::<[&str; 4]>::new();
         for entry in entries {

@@ -185,7 +185,7 @@ fn overridden<'a>(
     Ok((policy, key_of(&parts).into_owned().into()))
 }
 
-/// Charges all or none. A refund has no decision.
+/// Charges all or none.
 async fn decide<'a>(
     node: &Node,
     asks: &'a [Ask<'a>],
@@ -198,7 +198,10 @@ async fn decide<'a>(
         match ask.hits {
             Hits::Charge(cost) => to_charge.push((ask, cost)),
             Hits::CheckOnly => decided.push((ask, limiter.peek(&ask.key))),
-            Hits::Refund(tokens) => limiter.credit(&ask.key, tokens),
+            Hits::Refund(tokens) => {
+                limiter.credit(&ask.key, tokens);
+                decided.push((ask, limiter.peek_n(&ask.key, 0)));
+            }
             // The work is done, so to refuse the whole cost would leave the quota unspent for good.
             Hits::Owed(cost) => {
                 let left = limiter.peek(&ask.key).remaining();

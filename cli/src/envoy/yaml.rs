@@ -4,10 +4,10 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_saphyr::Spanned;
+use serde_saphyr::{Spanned, UserMessageFormatter};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
@@ -117,12 +117,15 @@ pub fn parse(text: &str) -> anyhow::Result<Vec<Document>> {
     let options = serde_saphyr::options! {
         // A snippet could put a descriptor's value, which may be an API key, into the log.
         with_snippet: false,
+        // Templates often quote numbers.
+        coerce_quoted_scalars: true,
         // As in the YAML 1.1 that the format's own reader follows.
         legacy_octal_numbers: true,
         // One anchored `rate_limit` may serve any number of descriptors.
         budget: serde_saphyr::budget! { enforce_alias_anchor_ratio: false },
     };
-    let documents = serde_saphyr::from_multiple_with_options(text, options)?;
+    let documents = serde_saphyr::from_multiple_with_options(text, options)
+        .map_err(|error| anyhow!(error.render_with_formatter(&UserMessageFormatter)))?;
     ensure!(
         !documents.is_empty(),
         "the file is empty: it needs a `domain`"

@@ -12,6 +12,7 @@ use hyper::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
+use super::cost::Cost;
 use super::metrics::Rejected;
 use super::reply::{self, JSON, Problem, Response};
 use super::reservations::{Id, Slot};
@@ -32,7 +33,7 @@ struct Written<'a> {
     policy: Cow<'a, str>,
     #[serde(borrow)]
     key: Cow<'a, str>,
-    cost: Option<u64>,
+    cost: Option<Cost>,
     plan: Option<String>,
 }
 
@@ -207,7 +208,7 @@ impl<'a> Call<'a> {
             spec: &policy.spec,
             limiter,
             key,
-            cost: cost.unwrap_or(1),
+            cost: cost.map_or(1, |cost| cost.0),
         })
     }
 
@@ -234,11 +235,9 @@ impl<'a> Call<'a> {
         }
 
         let standings = || checks().map(|(spec, decision)| Standing::new(spec, decision));
-        let room = |(_, decision): &(_, &Decision)| {
-            (
-                decision.is_exempt() || decision.is_shadow(),
-                decision.remaining(),
-            )
+        let room = |(spec, decision): &(&PolicySpec, &Decision)| {
+            let unadvertised = spec.secondary || decision.is_exempt() || decision.is_shadow();
+            (unadvertised, decision.remaining())
         };
         let (spec, decision) = checks()
             .min_by_key(room)
@@ -276,7 +275,8 @@ impl<'a> Standing<'a> {
         Self {
             allowed: decision.is_allowed(),
             policy: &spec.name,
-            limit: decision.limit(),
+            // As in the headers, which never show more remaining than the limit.
+            limit: decision.limit().max(decision.burst()),
             remaining: decision.remaining(),
             reset: whole_seconds(decision.reset()),
             retry_after: decision

@@ -1,7 +1,7 @@
 //! What the daemon's listeners share.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Once};
 
 use arc_swap::{ArcSwap, Guard};
 use driftgate::http::Gate;
@@ -28,6 +28,8 @@ pub struct InForce {
     pub config: Arc<Config>,
     pub domains: Domains,
     pub tokens: Tokens,
+    /// For what is logged at the first forward-auth request.
+    pub(super) first_forward_auth: Once,
     policies: HashMap<String, Policy>,
 }
 
@@ -101,6 +103,7 @@ impl InForce {
             config,
             domains,
             tokens,
+            first_forward_auth: Once::new(),
             policies,
         })
     }

@@ -5,9 +5,11 @@
 use std::mem;
 
 use driftgate::http::{RequestHead, STAMP_HEADER};
+use driftgate::{Algorithm, Config};
 use http_body_util::Full;
 use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue};
 use hyper::{HeaderMap, Method, StatusCode};
+use tracing::warn;
 
 use super::Daemon;
 use super::reply::{Problem, Response};
@@ -38,6 +40,9 @@ pub async fn answer(
     if !in_force.tokens.may_check(headers) {
         return Err(Problem::needs_token("check"));
     }
+    in_force
+        .first_forward_auth
+        .call_once(|| warn_of_permits(&in_force.config));
     let required = |name: HeaderName| {
         last(headers, &name)
             .ok_or_else(|| Problem::malformed(format!("the gateway must set the header {name}")))
@@ -80,6 +85,18 @@ pub async fn answer(
         );
     }
     Ok(response.map(Full::new))
+}
+
+/// A gateway does not say when a request has ended, so a permit is freed as soon as it is taken.
+fn warn_of_permits(config: &Config) {
+    for policy in &config.policies {
+        if policy.algorithm == Algorithm::Concurrency {
+            warn!(
+                policy = policy.name,
+                "forward-auth cannot hold a permit, so this policy limits only callers of the HTTP API"
+            );
+        }
+    }
 }
 
 /// A gateway that appends to a client's header puts its own value last.

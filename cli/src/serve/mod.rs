@@ -2,6 +2,7 @@
 
 mod checks;
 mod connection;
+mod cost;
 mod daemon;
 mod forward_auth;
 mod grpc;

@@ -9,6 +9,7 @@ use driftgate::{Decision, Decisions};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::cost::Cost;
 use super::reply::{self, Problem, Response};
 
 /// The end of the lease, in milliseconds since the table was made, above 80 random bits.
@@ -64,8 +65,8 @@ struct Settlement {
     expecting = "`cost` is a whole number, or an array with one for each check"
 )]
 enum Costs {
-    One(u64),
-    Each(Vec<u64>),
+    One(Cost),
+    Each(Vec<Cost>),
 }
 
 impl Default for Reservations {
@@ -107,7 +108,7 @@ impl Reservations {
             return Err(Problem::malformed(detail));
         }
         for (decision, cost) in self.take(reservation)?.into_iter().zip(costs) {
-            decision.settle(cost);
+            decision.settle(cost.0);
         }
         Ok(reply::no_content())
     }
