@@ -8,6 +8,7 @@
 
 mod check_config;
 mod completions;
+mod demo;
 mod envoy;
 mod figures;
 mod keygen;
@@ -16,6 +17,7 @@ mod operator;
 mod output;
 mod probe;
 mod remote;
+mod replay;
 mod serve;
 mod setup;
 mod sim;
@@ -45,6 +47,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Start three real nodes on loopback, and show them hold one limit
+    Demo,
+    /// Send a recorded trace through a real cluster, and check its bound
+    Replay(Box<replay::Args>),
     /// Simulate a fleet under traffic and faults, and check its bound
     Sim(sim::Args),
     /// Find the settings that give an acceptable overshoot, shortfall and wait
@@ -72,6 +78,8 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<Outcome> {
         match self {
+            Self::Demo => demo::run(),
+            Self::Replay(args) => replay::run(*args),
             Self::Sim(args) => sim::run(args),
             Self::Tune(args) => tune::run(args),
             Self::Probe(args) => probe::run(*args),

@@ -109,7 +109,7 @@ impl Report<'_> {
                 "Overshoot",
                 percent(measures.overshoot()),
                 format!(
-                    "of the burst; bound {}",
+                    "the bound is {}",
                     percent(worst.map_or(0.0, |rule| rule.bound))
                 ),
             ),

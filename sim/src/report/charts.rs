@@ -85,7 +85,7 @@ impl<'a> Charts<'a> {
         };
         let limit = paced.map_or(0.0, |rule| rule.count as f64);
         // An attack at many times the limit would flatten everything else.
-        let cap = (1.05 * highest(&lines[1..])).max(2.0 * limit).max(1.0);
+        let cap = (1.05 * highest(&lines[1..])).max(4.0 * limit).max(1.0);
         if highest(&lines) > cap {
             lines[0].label = format!("offered (up to {:.0}, cut off at the top)", highest(&lines));
         }
