@@ -19,7 +19,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Args {
     /// Its HTTP API [default: that of --config, or http://127.0.0.1:8429]
     #[arg(long, env = "DRIFTGATE_URL", value_parser = parse_url)]
-    url: Option<Url>,
+    pub url: Option<Url>,
     /// Its Unix socket
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
@@ -31,7 +31,7 @@ pub struct Args {
     token_file: Option<PathBuf>,
 }
 
-fn parse_url(text: &str) -> anyhow::Result<Url> {
+pub fn parse_url(text: &str) -> anyhow::Result<Url> {
     let scheme = if text.contains("://") { "" } else { "http://" };
     Ok(format!("{scheme}{text}").parse()?)
 }

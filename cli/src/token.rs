@@ -44,6 +44,14 @@ impl Tokens {
             .as_ref()
             .is_some_and(|token| token.is_in(headers))
     }
+
+    /// Whether there is an operator token, and the request has a token that the node does not know.
+    pub fn is_wrong_operator(&self, headers: &HeaderMap) -> bool {
+        let mut known = self.operator.iter().chain(&self.check);
+        self.operator.is_some()
+            && offered(headers).is_some()
+            && !known.any(|token| token.is_in(headers))
+    }
 }
 
 impl Token {
@@ -75,13 +83,17 @@ impl Token {
     }
 
     fn is_in(&self, headers: &HeaderMap) -> bool {
-        let bearer = || {
-            let (scheme, token) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
-            scheme.eq_ignore_ascii_case(b"bearer ").then_some(token)
-        };
-        let offered = headers.get(TOKEN_HEADER).map(|token| token.as_bytes());
-        offered
-            .or_else(bearer)
-            .is_some_and(|token| token.ct_eq(self.0.as_bytes()).into())
+        offered(headers).is_some_and(|token| token.ct_eq(self.0.as_bytes()).into())
     }
+}
+
+fn offered(headers: &HeaderMap) -> Option<&[u8]> {
+    let bearer = || {
+        let (scheme, token) = headers.get(AUTHORIZATION)?.as_bytes().split_at_checked(7)?;
+        scheme.eq_ignore_ascii_case(b"bearer ").then_some(token)
+    };
+    headers
+        .get(TOKEN_HEADER)
+        .map(|token| token.as_bytes())
+        .or_else(bearer)
 }

@@ -2,7 +2,7 @@
 
 use http_body_util::BodyExt;
 use hyper::body::{Body, Buf, Bytes, Incoming};
-use hyper::header::{ALLOW, AUTHORIZATION, CONTENT_SECURITY_POLICY, HeaderValue};
+use hyper::header::{ALLOW, CONTENT_SECURITY_POLICY, HeaderValue};
 use hyper::{HeaderMap, Method, Request, StatusCode};
 
 use super::checks::Call;
@@ -183,17 +183,10 @@ fn get(daemon: &Daemon, route: Get, headers: &HeaderMap) -> Result<Response, Pro
         }
         Get::Status => {
             let tokens = &daemon.in_force().tokens;
-            let for_operator = tokens.may_operate(headers);
-            // A client that sends its check token with every call is no would-be operator.
-            let is_caller = tokens.check.is_some() && tokens.may_check(headers);
-            if headers.contains_key(AUTHORIZATION)
-                && tokens.operator.is_some()
-                && !for_operator
-                && !is_caller
-            {
+            if tokens.is_wrong_operator(headers) {
                 return Err(Problem::needs_token("operator"));
             }
-            reply::json(&daemon.status(for_operator))
+            reply::json(&daemon.status(tokens.may_operate(headers)))
         }
         Get::Page => {
             let mut response = reply::content(

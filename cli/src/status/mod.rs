@@ -15,18 +15,25 @@ use crate::{Outcome, output};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The same as --url
+    #[arg(value_name = "URL", value_parser = remote::parse_url)]
+    address: Option<reqwest::Url>,
     /// Print JSON; with --watch, one line for each reading
     #[arg(long)]
     json: bool,
     /// Read it again every second, until interrupted
     #[arg(short, long)]
     watch: bool,
+    /// Exit 1 if the node is degraded or not ready
+    #[arg(long, conflicts_with = "watch")]
+    check: bool,
     #[command(flatten)]
     node: remote::Args,
 }
 
 #[tokio::main(flavor = "current_thread")]
-pub async fn run(args: Args) -> anyhow::Result<Outcome> {
+pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
+    args.node.url = args.address.or(args.node.url);
     let node = Remote::new(args.node)?;
     let status = read(&node).await?;
     if args.watch {
@@ -39,7 +46,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
         output::print(Summary::of(&status))?;
     }
     let is_well = status.ready && status.degraded.is_empty();
-    Ok(if is_well {
+    Ok(if is_well || !args.check {
         Outcome::Fine
     } else {
         Outcome::Failed

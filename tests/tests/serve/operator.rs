@@ -64,7 +64,7 @@ fn a_dead_member_that_is_forgotten_on_one_node_is_gone_from_all() {
     wait_until("it is silent", || {
         survivors.iter().all(|node| silent(node) == 1)
     });
-    let status = run(&mut operate(&survivors[0], &["status"]));
+    let status = run(&mut operate(&survivors[0], &["status", "--check"]));
     assert!(
         status.code == 1 && status.stdout.contains("is degraded"),
         "{status:?}"
@@ -95,6 +95,11 @@ fn operator_actions_are_off_without_a_token_and_refuse_a_wrong_one() {
     assert!(
         wrong.code == 2 && wrong.stderr.contains("does not accept"),
         "{wrong:?}"
+    );
+    let mut status = driftgate(&["status", &url]);
+    assert_eq!(
+        run(status.env("DRIFTGATE_OPERATOR_TOKEN", CHECK_TOKEN)).code,
+        2
     );
     for action in ["inspect", "reset", "forget"] {
         assert_eq!(
@@ -152,7 +157,7 @@ fn a_watch_prints_new_readings_until_its_reader_leaves() {
 #[test]
 fn status_says_where_no_node_answers() {
     let address = free_address().to_string();
-    let status = run(&mut driftgate(&["status", "--url", &address]));
+    let status = run(&mut driftgate(&["status", &address]));
     assert!(
         status.code == 2 && status.stderr.contains(&address),
         "{status:?}"

@@ -50,6 +50,17 @@ fn sighup_reloads_an_unchanged_file_and_keeps_what_was_spent() {
 }
 
 #[test]
+fn a_removed_policy_is_gone() {
+    let node = Lone::start(&(policy(100) + &policy(100).replace("api", "old")));
+    assert_eq!(node.check("old", "k").status, 200);
+    node.write("driftgate.toml", &node.config(&policy(100)));
+    wait_until("it is unknown", || node.check("old", "k").status == 404);
+    wait_until("it is not listed", || {
+        node.status()["policies"][1].is_null()
+    });
+}
+
+#[test]
 fn a_swapped_symlink_is_noticed() {
     let mut node = Lone::prepare("");
     let directory = node.directory.path().to_owned();

@@ -77,7 +77,7 @@ impl Fleet {
         ]
         .concat();
         let toml = if kind == Kind::Envoy {
-            edits.push(BY_PATH);
+            edits.extend([BY_PATH, (" timeout: 1s", " timeout: 10s")]);
             "[envoy]\nfiles = [\"edge.yaml\"]\novershoot = 0\nmax_wait = \"5s\"\n"
         } else {
             RULES
