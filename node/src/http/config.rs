@@ -47,6 +47,7 @@ pub struct HttpConfig {
     /// How long an `Idempotency-Key` is remembered for a rule's `free_retries`.
     pub idempotency_ttl: Span,
     /// This tier's part in charging a request only once.
+    #[serde(deserialize_with = "stamp_role")]
     pub stamp: StampRole,
     /// How long a stamp is good for.
     pub stamp_ttl: Span,
@@ -103,8 +104,7 @@ pub enum LegacyReset {
 }
 
 /// Where a tier stands among those that a request passes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StampRole {
     /// It neither reads nor writes stamps.
     Off,
@@ -227,6 +227,19 @@ fn unmapped(network: IpNet) -> IpNet {
 fn header_name<'de, D: Deserializer<'de>>(from: D) -> Result<HeaderName, D::Error> {
     let text = String::deserialize(from)?;
     (text.trim().parse()).map_err(|_| de::Error::custom(format!("{text:?} is not a header name")))
+}
+
+fn stamp_role<'de, D: Deserializer<'de>>(from: D) -> Result<StampRole, D::Error> {
+    let text = String::deserialize(from)?;
+    match text.trim().to_ascii_lowercase().as_str() {
+        "off" => Ok(StampRole::Off),
+        "issue" => Ok(StampRole::Issue),
+        "relay" => Ok(StampRole::Relay),
+        "accept" => Ok(StampRole::Accept),
+        _ => Err(de::Error::custom(format!(
+            "{text:?} is not one of off, issue, relay and accept"
+        ))),
+    }
 }
 
 fn dialects<'de, D: Deserializer<'de>>(from: D) -> Result<Dialects, D::Error> {

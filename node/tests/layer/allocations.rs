@@ -9,7 +9,11 @@ use super::*;
 
 /// The allocations of a known client's request, whose handler has made room for the headers.
 async fn allocations(toml: &str) -> u64 {
-    let node = start(&format!("{API}{toml}")).await;
+    // Numbers of five digits or more would be allocated too.
+    let node = start(&format!(
+        "[[policy]]\nname = 'api'\nlimit = '100/h'\n{toml}"
+    ))
+    .await;
     let mut service = node
         .layer()
         .layer(tower::service_fn(async |request: Request<Body>| {

@@ -254,7 +254,7 @@ fn a_wrong_setting_names_its_line_and_what_would_be_right() {
             "not one of the `plans`",
         ),
         (
-            "[[rule]]\npolicy = 'api'\nmethod = 'GET POST'",
+            "[[rule]]\npolicy = 'api'\nmethod = 'PSOT'",
             "is not a method",
         ),
         (

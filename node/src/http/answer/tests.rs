@@ -158,8 +158,9 @@ fn policies() -> impl Strategy<Value = Vec<PolicySpec>> {
     })
 }
 
-/// A lone client, which moves from node to node, sends until it has been refused a few times. After each refusal
-/// it waits `patience` of the `Retry-After`. If a retry is refused too, gives what led to it.
+/// A lone client, which moves from node to node, sends until it has been refused a few times.
+/// After each refusal it waits `patience` of the `Retry-After`. If a retry is refused too, gives
+/// what led to it.
 fn refused_retry(mut fleet: Fleet, seed: u64, patience: f64) -> Option<String> {
     let mut random = fastrand::Rng::with_seed(seed);
     let (size, mut refusals) = (fleet.engines.len(), 0);

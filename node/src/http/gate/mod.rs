@@ -54,6 +54,16 @@ pub struct Outcome {
     pub(super) reserved: Vec<Reserved>,
 }
 
+impl Outcome {
+    #[inline]
+    fn of(answer: Answer) -> Self {
+        Self {
+            answer,
+            ..Self::default()
+        }
+    }
+}
+
 /// An outcome that has to wait for a loan or for a leaky bucket.
 pub(super) type Pending = Pin<Box<dyn Future<Output = Outcome> + Send>>;
 
@@ -142,7 +152,28 @@ impl Gate {
             return Ok(self.no_address());
         }
         let waivers = self.0.memory.waive(compiled, request, &mut bill);
-        let decided = self.0.node.try_check_all(&charges(compiled, &bill));
+        let decided = match &bill[..] {
+            // The commonest request has one limit and is simply allowed. It moves no lists.
+            [line] if waivers.is_none() && !compiled.rule(line).reserves() => {
+                match compiled
+                    .target(line)
+                    .limiter(line)
+                    .try_check_n(&line.key, line.cost)
+                {
+                    Some(ref only)
+                        if only.is_allowed() && !only.is_held() && only.delay().is_zero() =>
+                    {
+                        let readings = [reading(compiled, line, only)];
+                        return Ok(Outcome::of(Answer::render(
+                            &compiled.config.http,
+                            &readings,
+                        )));
+                    }
+                    other => other.map(|only| Decisions::from_iter([only])),
+                }
+            }
+            _ => self.0.node.try_check_all(&charges(compiled, &bill)),
+        };
         match decided {
             Some(decisions) if decisions.delay().is_zero() => {
                 if !decisions.is_allowed() {
@@ -191,10 +222,7 @@ impl Gate {
         if let Some(waivers) = &waivers {
             readings.extend(waivers.repeated.iter().map(|line| peek(compiled, line)));
         }
-        let mut outcome = Outcome {
-            answer: Answer::render(&compiled.config.http, &readings),
-            ..Outcome::default()
-        };
+        let mut outcome = Outcome::of(Answer::render(&compiled.config.http, &readings));
         let allowed = outcome.answer.is_allowed();
         if let Some(waivers) = waivers {
             outcome.stamp = self
@@ -231,10 +259,7 @@ impl Gate {
             return self.no_address();
         }
         let readings: Vec<_> = bill.iter().map(|line| peek(compiled, line)).collect();
-        Outcome {
-            answer: Answer::render(&compiled.config.http, &readings).refused_for(Cause::Overloaded),
-            ..Outcome::default()
-        }
+        Outcome::of(Answer::render(&compiled.config.http, &readings).refused_for(Cause::Overloaded))
     }
 
     #[cold]
@@ -242,10 +267,7 @@ impl Gate {
         if !self.0.warned_of_address.swap(true, Ordering::Relaxed) {
             tracing::error!("answering 500. {}", Cause::NoAddress.detail());
         }
-        Outcome {
-            answer: Answer::default().refused_for(Cause::NoAddress),
-            ..Outcome::default()
-        }
+        Outcome::of(Answer::default().refused_for(Cause::NoAddress))
     }
 
     #[cold]

@@ -38,7 +38,13 @@ impl Checked {
         };
         let written = policy.as_ref().map(|policy| &**policy.spec());
         let sources = match &spec.key[..] {
-            [] if written.is_some_and(|policy| policy.scope.as_deref() == Some("global")) => {
+            [] if written.is_some_and(|policy| {
+                policy
+                    .scope
+                    .as_ref()
+                    .is_some_and(|scope| scope.eq_ignore_ascii_case("global"))
+            }) =>
+            {
                 vec![Source::Global]
             }
             [] => vec![Source::Address],
@@ -234,13 +240,18 @@ fn policy(spec: &Rule, policies: &Policies) -> Result<Option<Policy>, Fault> {
     Ok(Some(policy))
 }
 
+/// A rule with a misspelt method would limit nothing, so only these are taken.
+const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT TRACE QUERY PURGE SEARCH \
+                       PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT";
+
 fn methods(names: &[String]) -> Result<Vec<Method>, String> {
     let mut methods = Vec::new();
     for name in names.iter().map(|name| name.trim().to_ascii_uppercase()) {
         if name == "*" || name == "ANY" {
             return Ok(Vec::new());
         }
-        let method = name.parse().ok().filter(|_| !name.contains('|'));
+        let method = METHODS.split(' ').find(|known| *known == name);
+        let method = method.and_then(|known| known.parse().ok());
         methods.push(method.ok_or_else(|| {
             format!("{name:?} is not a method; for several, write [\"GET\", \"POST\"]")
         })?);
