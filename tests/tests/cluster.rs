@@ -157,6 +157,23 @@ fn stalled_gossip_is_reported_while_the_process_looks_healthy() {
 }
 
 #[test]
+fn nodes_that_are_cut_off_as_they_first_meet_still_become_one_cluster() {
+    let mut cluster = Cluster::builder(2, POLICIES).prepare();
+    let relay = Relay::between(&mut cluster);
+    cluster.nodes.iter_mut().for_each(Daemon::spawn);
+    wait_until("they are connected", || {
+        let node = &cluster.nodes[0];
+        let heard = "driftgate_gossip_frames_total{direction=\"received\"";
+        node.try_get("/healthz").is_ok() && node.metric(heard) > Some(0.0)
+    });
+    // Long enough for the engines to forget each other, and too short to end the connection.
+    relay.set_links(|_, _| Link::CUT);
+    thread::sleep(Duration::from_millis(4200));
+    relay.set_links(|_, _| Link::default());
+    cluster.wait_until_formed();
+}
+
+#[test]
 #[ignore = "needs libfaketime"]
 fn a_wall_clock_that_jumps_neither_frees_tokens_nor_locks_anyone_out() {
     let mut cluster = Cluster::builder(2, POLICIES).prepare();

@@ -26,6 +26,9 @@ const MAX_HANDSHAKES: usize = 256;
 /// Beyond this many handshakes, a caller must first prove that its address is not forged.
 const UNVALIDATED_HANDSHAKES: usize = 32;
 
+/// Large frames of one peer that are being read or await their turn. Flow control holds back more.
+const FRAMES_IN_HAND: usize = 8;
+
 /// How long a connection made with old credentials stays open while its successor is dialled.
 const ROTATION_GRACE: Duration = Duration::from_secs(3);
 
@@ -178,7 +181,10 @@ impl Net {
     }
 
     async fn read_streams(self: &Arc<Self>, connection: &Connection, from: SocketAddr) {
-        while let Ok(stream) = connection.accept_uni().await {
+        let room = Arc::new(Semaphore::new(FRAMES_IN_HAND));
+        while let Ok(permit) = room.clone().acquire_owned().await
+            && let Ok(stream) = connection.accept_uni().await
+        {
             let net = self.clone();
             tokio::spawn(async move {
                 match read_frame(stream).await {
@@ -191,6 +197,7 @@ impl Net {
                     Err(ReadFrameError::Lost) => {}
                     Err(error) => net.reject(from, &error.to_string()),
                 }
+                drop(permit);
             });
         }
     }

@@ -150,9 +150,10 @@ impl Net {
         });
         net.start_membership().await;
         // Before the first check, the engine must know how many members to assume.
-        net.dial_seeds();
+        let expected = net.dial_seeds();
+        net.core.drive(|engine, now| engine.expect(now, expected));
         tokio::spawn(net.clone().accept());
-        tokio::spawn(net.clone().keep_dialling());
+        tokio::spawn(net.clone().keep_dialling(expected));
         tokio::spawn(net.clone().keep_fresh());
         Ok(net)
     }
@@ -243,7 +244,8 @@ impl Net {
         let _ = timeout(Duration::from_millis(100), self.endpoint.wait_idle()).await;
     }
 
-    fn dial_seeds(self: &Arc<Self>) {
+    /// Returns how many members the seeds imply, this node included.
+    fn dial_seeds(self: &Arc<Self>) -> usize {
         let (seeds, unresolved) = {
             let seeds = self.seeds.lock();
             (seeds.addresses(), seeds.unresolved())
@@ -256,14 +258,23 @@ impl Net {
             }
             members.insert(self.peers.lock().canonical(seed, &self.hello));
         }
-        let expected = members.len() + unresolved;
-        self.core.drive(|engine, now| engine.expect(now, expected));
+        members.len() + unresolved
     }
 
-    async fn keep_dialling(self: Arc<Self>) {
+    async fn keep_dialling(self: Arc<Self>, mut expected: usize) {
         loop {
             sleep(DIAL_INTERVAL).await;
-            self.dial_seeds();
+            let before = std::mem::replace(&mut expected, self.dial_seeds());
+            let connected = self.peers.lock().connected_members();
+            self.core.drive(|engine, now| {
+                if expected != before {
+                    engine.expect(now, expected);
+                }
+                // The engine forgets a stranger sooner than a connection to it times out.
+                connected
+                    .into_iter()
+                    .for_each(|id| engine.discover(now, id));
+            });
         }
     }
 

@@ -138,6 +138,17 @@ impl Peers {
         }
     }
 
+    pub(super) fn connected_members(&self) -> Vec<NodeId> {
+        let sessions = self
+            .members
+            .values()
+            .filter_map(|member| member.session.as_ref());
+        sessions
+            .filter(|one| one.is_open())
+            .map(|one| one.id)
+            .collect()
+    }
+
     /// Whether frames for its peer are sent on `session`.
     pub(super) fn is_current(&self, session: &Arc<Session>) -> bool {
         let current = self.members.get(&session.id);
