@@ -1,9 +1,9 @@
 //! Finds the few rules that can match a request without looking at the others.
 
 use std::borrow::Cow;
-use std::cmp::Ordering;
-use std::collections::HashMap;
 
+use compact_str::CompactString;
+use foldhash::HashMap;
 use http::{HeaderName, HeaderValue};
 use smallvec::SmallVec;
 
@@ -16,8 +16,8 @@ pub(super) type Candidates = SmallVec<[usize; 8]>;
 /// A trie of path patterns. Rules that share a pattern are told apart by a host or header value.
 #[derive(Default)]
 pub(super) struct Index {
-    /// Sorted by [`compare`].
-    literals: Vec<(String, Index)>,
+    /// In lower case: Express, Caddy and ASP.NET ignore letter case when they route.
+    literals: HashMap<String, Index>,
     parameter: Option<Box<Index>>,
     /// The rules whose path ends here.
     exact: Bucket,
@@ -43,13 +43,7 @@ impl Index {
     pub(super) fn insert(&mut self, pattern: &Pattern, guard: Guard<'_>, rule: usize) {
         let node = pattern.steps.iter().fold(self, |node, step| match step {
             Step::Parameter(_) => node.parameter.get_or_insert_default(),
-            Step::Literal(name) => {
-                let at = node.search(name).unwrap_or_else(|at| {
-                    node.literals.insert(at, (name.clone(), Self::default()));
-                    at
-                });
-                &mut node.literals[at].1
-            }
+            Step::Literal(name) => node.literals.entry(name.to_ascii_lowercase()).or_default(),
         });
         let bucket = if pattern.open {
             &mut node.open
@@ -70,24 +64,22 @@ impl Index {
         let Some((segment, rest)) = path.split_first() else {
             return self.exact.find(request, found);
         };
-        if let Ok(at) = self.search(segment) {
-            self.literals[at].1.find(rest, request, found);
+        if let Some(next) = get_in_any_case(&self.literals, segment) {
+            next.find(rest, request, found);
         }
         if let Some(next) = &self.parameter {
             next.find(rest, request, found);
         }
     }
-
-    fn search(&self, segment: &str) -> Result<usize, usize> {
-        self.literals
-            .binary_search_by(|(name, _)| compare(name, segment))
-    }
 }
 
-/// Ignores letter case, as Express, Caddy and ASP.NET do when they route.
-fn compare(a: &str, b: &str) -> Ordering {
-    let fold = |byte: u8| byte.to_ascii_lowercase();
-    (a.len().cmp(&b.len())).then_with(|| a.bytes().map(fold).cmp(b.bytes().map(fold)))
+#[inline]
+fn get_in_any_case<'a, T>(map: &'a HashMap<String, T>, name: &str) -> Option<&'a T> {
+    if name.bytes().any(|byte| byte.is_ascii_uppercase()) {
+        map.get(CompactString::new(name).to_ascii_lowercase().as_str())
+    } else {
+        map.get(name)
+    }
 }
 
 impl Bucket {
@@ -98,7 +90,7 @@ impl Bucket {
             Guard::Header(name, value) => {
                 let known = self.by_header.iter().position(|(other, _)| other == name);
                 let at = known.unwrap_or_else(|| {
-                    self.by_header.push((name.clone(), HashMap::new()));
+                    self.by_header.push((name.clone(), HashMap::default()));
                     self.by_header.len() - 1
                 });
                 self.by_header[at].1.entry(value.clone()).or_default()
@@ -114,10 +106,8 @@ impl Bucket {
         if !self.by_host.is_empty()
             && let Some(host) = request.host()
         {
-            let host = compact_str::CompactString::new(host).to_ascii_lowercase();
             found.extend(
-                self.by_host
-                    .get(host.as_str())
+                get_in_any_case(&self.by_host, host)
                     .into_iter()
                     .flatten()
                     .copied(),
