@@ -159,14 +159,14 @@ impl Node {
 
     /// Changes after the configuration or the cluster's secrets have.
     #[inline]
-    #[cfg(feature = "layer")]
+    #[cfg_attr(not(feature = "layer"), allow(dead_code))]
     pub(crate) fn config_version(&self) -> u64 {
         self.core().version()
     }
 
     /// One key for `purpose` from each cluster secret: sign with the first, and accept any.
     /// There are none on a lone node, or with the operator's certificates.
-    #[cfg(feature = "layer")]
+    #[cfg_attr(not(feature = "layer"), allow(dead_code))]
     pub(crate) fn derive_keys(&self, purpose: &str) -> Vec<[u8; 32]> {
         let net = self.parts().net.upgrade();
         net.map_or_else(Vec::new, |net| net.derive_keys(purpose))
