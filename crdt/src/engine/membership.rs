@@ -51,6 +51,8 @@ pub(super) struct Membership {
     unsettled_until: Instant,
     heartbeat_at: Instant,
     review_at: Instant,
+    /// Every change of mind is told to every member, so a large cluster gathers changes longer.
+    rested_at: Instant,
     last_vote: Vote,
     last_serial: u64,
 }
@@ -76,13 +78,14 @@ impl Membership {
             unsettled_until: now,
             heartbeat_at: now,
             review_at: now,
+            rested_at: now,
             last_vote: Vote::default(),
             last_serial: 0,
         }
     }
 
     pub(super) fn next_wake(&self) -> Instant {
-        self.review_at.min(self.heartbeat_at)
+        self.review_at.max(self.rested_at).min(self.heartbeat_at)
     }
 
     pub(super) fn next_heartbeat(&self) -> Instant {
@@ -157,7 +160,7 @@ impl Engine {
             return false;
         };
         self.merge_record(&record);
-        self.broadcast_census();
+        self.broadcast_record(record);
         true
     }
 
@@ -215,6 +218,8 @@ impl Engine {
             vote: self.vote(),
             has_view: self.sync.has_view,
             wants_reply,
+            wants_census: matches!(self.membership.phase, Phase::Joining(_))
+                && self.peers.get(node).is_some_and(|link| !link.census_heard),
             loss: self
                 .peers
                 .get(node)
@@ -228,7 +233,7 @@ impl Engine {
         let news = CensusNews {
             records: census.records(),
             catalogs: census.catalogs(),
-            formed: self.membership.formed,
+            formed: Some(self.membership.formed),
         };
         self.peers.send(node, Message::Census(news), Haste::Now);
         if let Some(link) = self.peers.get_mut(node) {
@@ -236,14 +241,22 @@ impl Engine {
         }
     }
 
-    fn broadcast_census(&mut self) {
+    fn broadcast_record(&mut self, record: Record) {
+        let catalogs =
+            Vec::from_iter((!record.left).then(|| self.membership.census.catalog(&record).clone()));
+        let news = CensusNews {
+            records: vec![record],
+            catalogs,
+            formed: None,
+        };
         for node in self
             .peers
             .up(self.now)
             .map(|(node, _)| node)
             .collect::<Vec<_>>()
         {
-            self.send_census(node);
+            self.peers
+                .send(node, Message::Census(news.clone()), Haste::Now);
         }
     }
 
@@ -259,13 +272,9 @@ impl Engine {
         link.hello = Some(hello);
         // A difference usually means that news is under way. One that lasts needs repair.
         let settled = self.membership.census_changed + window / 2 <= now;
-        let repair = link
-            .census_sent
-            .is_none_or(|sent| settled && sent + window / 2 <= now);
-        if hello.census != self.membership.census.digest()
-            && repair
-            && self.membership.census.digest() != 0
-        {
+        let due = link.census_sent.is_none_or(|sent| sent + window / 2 <= now);
+        let digest = self.membership.census.digest();
+        if due && digest != 0 && (hello.wants_census || (settled && hello.census != digest)) {
             self.send_census(from);
         }
         if hello.wants_reply {
@@ -275,8 +284,7 @@ impl Engine {
             self.fetch_view_of_stranger(from);
         }
         if last.is_none_or(|last| (last.vote, last.census) != (hello.vote, hello.census)) {
-            // Votes come from all members at once, and are counted together.
-            self.membership.review_by(now + Duration::from_millis(1));
+            self.membership.review_by(now);
         }
     }
 
@@ -288,15 +296,14 @@ impl Engine {
         for record in &news.records {
             changed |= self.merge_record(record);
         }
-        self.membership.formed |= news.formed;
-        self.membership
-            .census
-            .tidy(self.now, self.settings.forget_after);
+        if let Some((formed, link)) = news.formed.zip(self.peers.get_mut(from)) {
+            self.membership.formed |= formed;
+            link.census_heard = true;
+        }
         if changed && self.membership.census.member(from).is_none() {
             self.send_hello(from, false);
         }
-        self.membership
-            .review_by(self.now + Duration::from_millis(1));
+        self.membership.review_by(self.now);
     }
 
     fn merge_record(&mut self, record: &Record) -> bool {
@@ -310,8 +317,7 @@ impl Engine {
             return false;
         }
         self.membership.census_changed = self.now;
-        self.membership
-            .review_by(self.now + Duration::from_millis(1));
+        self.membership.review_by(self.now);
         let name = record.name.to_string();
         if node == self.peers.own {
             self.defend_own_record(record);
@@ -377,7 +383,7 @@ impl Engine {
         membership.census.merge(&record, self.now);
         membership.census_changed = self.now;
         membership.review_by(self.now);
-        self.broadcast_census();
+        self.broadcast_record(record);
     }
 
     pub(super) fn tend_membership(&mut self) {
@@ -386,6 +392,10 @@ impl Engine {
             return;
         }
         self.membership.review_at = Instant::MAX;
+        let peers = self.peers.iter().count() as u32;
+        self.membership.rested_at = now
+            + (Duration::from_micros(20) * peers * peers)
+                .clamp(Duration::from_millis(1), window / 8);
         let heartbeat = self.membership.heartbeat_at <= now;
         if heartbeat {
             self.membership.heartbeat_at = self.peers.pacer.next_beat(now + window * 7 / 8);
@@ -399,6 +409,7 @@ impl Engine {
         let vote = self.vote();
         let changed = std::mem::replace(&mut self.membership.last_vote, vote) != vote;
         let failover = self.settings.failover_after + window;
+        let joining = matches!(self.membership.phase, Phase::Joining(_));
         let mut hellos = Vec::new();
         for (node, link) in self.peers.iter() {
             // A peer that is overdue is probed, so that loss is not taken for silence.
@@ -409,7 +420,9 @@ impl Engine {
                 && link
                     .hello
                     .is_some_and(|hello| !hello.vote.agreed && hello.vote != vote);
-            let probe = (overdue || disagrees) && link.probed + window / 4 <= now;
+            let uninformed =
+                joining && !link.census_heard && link.hello.is_some_and(|hello| hello.census != 0);
+            let probe = (overdue || disagrees || uninformed) && link.probed + window / 4 <= now;
             if heartbeat || changed || probe {
                 hellos.push((node, probe));
             }
@@ -499,10 +512,8 @@ impl Engine {
                 }
                 // It must know the members of any cluster that it has met, or it would deal the
                 // limit as if they did not exist.
-                let census = &self.membership.census;
                 let told = |(_, link): (NodeId, &crate::peers::Link)| {
-                    link.hello
-                        .is_some_and(|hello| hello.census == 0 || census.digest() != 0)
+                    link.census_heard || link.hello.is_some_and(|hello| hello.census == 0)
                 };
                 let prepared = self.peers.up(now).all(told)
                     && (self.sync.has_view || self.peers.up(now).next().is_none());
@@ -526,7 +537,7 @@ impl Engine {
                     self.membership.phase = Phase::Left(now + window);
                     self.publish(true);
                 }
-                self.membership.review_by(now + Duration::from_millis(1));
+                self.membership.review_by(now);
             }
             Phase::Left(deadline) if now < deadline => {
                 let unaware = self

@@ -182,8 +182,7 @@ impl Desk {
             Algorithm::Concurrency => bucket.hand_deficit(),
             // Handing back spent room costs a message's delay, which matters in a short window.
             Algorithm::SlidingWindow
-                if bucket.claimed() > Grains::ZERO
-                    || (quota.period() <= cx.drift_window() * 10 && outlook.ahead > 0.0) =>
+                if bucket.claimed() > Grains::ZERO || quota.period() <= cx.drift_window() * 10 =>
             {
                 bucket.hand_deficit()
             }
@@ -243,7 +242,7 @@ impl Desk {
         if expected >= 4.0 {
             missing = missing.max(expected);
         }
-        missing += outlook.ahead;
+        missing = missing.max(0.5) + outlook.ahead;
         let need = Need::Now {
             lacking: Amount::whole(head as u64)
                 - bucket

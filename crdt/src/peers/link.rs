@@ -29,6 +29,8 @@ pub(crate) struct Link {
     pub(crate) probed: Instant,
     /// When it was last sent the census.
     pub(crate) census_sent: Option<Instant>,
+    /// It has sent its whole census.
+    pub(crate) census_heard: bool,
     /// For how long its parcels were lost for good, until its view is fetched.
     pub(crate) gap: Duration,
     pub(super) haste: Haste,
@@ -61,6 +63,7 @@ impl Link {
             asked: None,
             probed: now,
             census_sent: None,
+            census_heard: false,
             gap: Duration::ZERO,
             haste: Haste::Never,
             flush_now: false,

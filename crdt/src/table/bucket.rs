@@ -249,7 +249,9 @@ impl Bucket<'_> {
             entry.unsent_since = Tick::of(self.now);
         }
         let fast = entry.unsent.unsigned_abs() > self.quota.scale.burst / 16;
-        if fast || view_deficit + view_deficit > self.quota.full {
+        // A sliding window remembers when each token was spent, so its spends are not batched.
+        let timed = self.quota.algorithm() == Algorithm::SlidingWindow;
+        if fast || timed || view_deficit + view_deficit > self.quota.full {
             entry.marks |= Mark::News.bit();
         }
     }

@@ -6,8 +6,9 @@ use std::time::Duration;
 use crate::amount::Grains;
 use crate::time::Instant;
 
-/// Spends this close together, as a fraction of the window, come back together, at the later
-/// one's time. That bounds a ledger's length whatever the limit.
+/// Once a ledger has this many lines, spends within this fraction of the window come back
+/// together, at the later one's time. So a small limit is exact, and a large one takes bounded
+/// memory.
 const LINES_PER_WINDOW: u32 = 128;
 
 #[derive(Clone, Copy)]
@@ -31,8 +32,14 @@ impl Ledger {
             return;
         }
         let after = self.lines.iter().rposition(|line| line.first <= back);
+        let crowded = self.lines.len() >= LINES_PER_WINDOW as usize;
+        let together = if crowded {
+            window / LINES_PER_WINDOW
+        } else {
+            Duration::ZERO
+        };
         match after.map(|at| &mut self.lines[at]) {
-            Some(line) if back.since(line.first) < window / LINES_PER_WINDOW => {
+            Some(line) if back.since(line.first) <= together => {
                 line.back = line.back.max(back);
                 line.grains += grains;
             }

@@ -136,7 +136,8 @@ impl Bucket<'_> {
             (older - self.refill(arrival.gap)).min(theirs - fresh)
         };
 
-        let age = delta.age.duration() + arrival.delay;
+        // The age was rounded down, and the view errs towards allowing.
+        let age = delta.age.duration() + Duration::from_millis(1) + arrival.delay;
         let before = self.view_deficit();
         let mut after = before + self.uncovered(fresh, age) + missed.max(Grains::ZERO);
         after = after.max(theirs.min(before + fresh + older));

@@ -113,6 +113,7 @@ pub(crate) struct Hello {
     /// It has the cluster's view.
     pub(crate) has_view: bool,
     pub(crate) wants_reply: bool,
+    pub(crate) wants_census: bool,
     /// Of the receiver's frames, in 256ths.
     pub(crate) loss: u8,
 }
@@ -132,8 +133,8 @@ pub(crate) struct Vote {
 pub(crate) struct CensusNews {
     pub(crate) records: Vec<Record>,
     pub(crate) catalogs: Vec<Catalog>,
-    /// The sender is missing none of the members that it expected.
-    pub(crate) formed: bool,
+    /// With a whole census, whether the sender has met all the members that it expected.
+    pub(crate) formed: Option<bool>,
 }
 
 /// A loan, by the borrower's numbers. The frame names the two runs.
