@@ -16,6 +16,9 @@ pub(crate) const NEVER: Nanos = Nanos::MAX;
 pub(crate) const NOTICE_LIFE: Nanos = 650_000_000;
 pub(crate) const NOTICE_DEATH: Nanos = 1_150_000_000;
 
+/// A connection takes two round trips.
+pub(crate) const HANDSHAKE_DELAYS: Nanos = 4;
+
 /// A fault as a report marks it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct FaultSpan {
@@ -37,6 +40,10 @@ pub(crate) struct During {
 impl During {
     pub fn contains(self, time: Nanos) -> bool {
         (self.from..self.until).contains(&time)
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.from < other.until && other.from < self.until
     }
 
     /// Sorts stretches, and joins those that are at most `gap` apart.
@@ -151,6 +158,11 @@ impl Faults {
     pub fn absence(&self, node: usize, time: Nanos) -> Option<Absence> {
         let outage = self.outage_from(node, time)?;
         outage.during.contains(time).then_some(outage.cause)
+    }
+
+    /// The nodes that the cluster began with, which every node has as its seeds.
+    pub fn seeds(&self) -> impl Iterator<Item = usize> {
+        (0..self.outages.len()).filter(|&node| self.absence(node, 0) != Some(Absence::NotJoined))
     }
 
     pub fn is_paused(&self, node: usize, time: Nanos) -> bool {

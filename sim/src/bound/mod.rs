@@ -9,7 +9,7 @@ use driftgate_crdt::{OnPartition, Quota};
 use self::sides::Phase;
 use crate::Simulation;
 use crate::check::{Kind, Nanos, Rule, Term, nanos};
-use crate::faults::{Absence, During, NEVER, NOTICE_DEATH};
+use crate::faults::{Absence, During, Effect, HANDSHAKE_DELAYS, NEVER, NOTICE_DEATH};
 
 /// A share changing hands, at some time `during` this.
 struct Handover {
@@ -29,6 +29,8 @@ pub(crate) struct Bound<'a> {
     members: Vec<(Nanos, usize)>,
     phases: Vec<Phase>,
     handovers: Vec<Handover>,
+    /// Who may start without meeting the cluster, when, and after what.
+    dark_starts: Vec<(usize, Nanos, Absence)>,
 }
 
 impl<'a> Bound<'a> {
@@ -41,6 +43,7 @@ impl<'a> Bound<'a> {
             members: members(simulation),
             phases: sides::phases(simulation, settle),
             handovers: Vec::new(),
+            dark_starts: Vec::new(),
         };
         for (node, outages) in simulation.faults.outages.iter().enumerate() {
             for outage in outages {
@@ -50,6 +53,9 @@ impl<'a> Bound<'a> {
                 }
                 if until != NEVER {
                     bound.hand_over(node, "starts", until, until);
+                    if !is_met(simulation, node, until, settle) {
+                        bound.dark_starts.push((node, until, outage.cause));
+                    }
                 }
             }
         }
@@ -123,6 +129,37 @@ impl<'a> Bound<'a> {
         });
     }
 
+    /// A node that reaches nobody serves its part of every key, as one of the members that it
+    /// expects. That is extra, unless the others have kept the very same share unused for it.
+    fn add_dark_starts(&self, quota: &Quota, mut add: impl FnMut(String, During, f64)) {
+        let Simulation {
+            faults,
+            fleet,
+            settings,
+            ..
+        } = self.simulation;
+        let is_kept = settings.on_partition == OnPartition::Hold
+            && quota.holders(fleet.len()) == faults.seeds().count();
+        for &(node, start, cause) in &self.dark_starts {
+            if !(is_kept && cause == Absence::Crashed) {
+                let expected = 1 + faults.seeds().filter(|&seed| seed != node).count();
+                let during = During {
+                    from: start,
+                    until: self.settled(start),
+                };
+                let cause = format!(
+                    "{} starts where it may reach nobody",
+                    fleet.nodes[node].name
+                );
+                add(
+                    cause,
+                    during,
+                    1.0 / expected.max(settings.expected_nodes) as f64,
+                );
+            }
+        }
+    }
+
     /// Adds to a rule what this scenario's faults allow its quota.
     pub fn add_terms(&self, quota: &Quota, rule: &mut Rule) {
         let whole = quota.burst() as f64 + quota.overshoot();
@@ -149,6 +186,9 @@ impl<'a> Bound<'a> {
             .chunk_by(|a, b| a.region == b.region)
             .map(<[_]>::len)
             .collect();
+        self.add_dark_starts(quota, |cause, during, part| {
+            add(cause, during, whole * part, part)
+        });
         for split in self.phases.chunk_by(|a, b| a.is_split() == b.is_split()) {
             let extra = split
                 .iter()
@@ -199,6 +239,41 @@ fn settle_time(simulation: &Simulation) -> Nanos {
     let loss = paths.iter().map(|path| path.loss).fold(0.0, f64::max);
     let calm = NOTICE_DEATH + 3 * nanos(simulation.settings.drift_window) + 4 * delay;
     (calm as f64 / (1.0 - loss).powi(4)) as Nanos
+}
+
+/// Whether a node that starts is sure to hear from a member within its first drift window.
+fn is_met(simulation: &Simulation, node: usize, start: Nanos, settle: Nanos) -> bool {
+    let Simulation { faults, fleet, .. } = simulation;
+    let window = nanos(simulation.settings.drift_window);
+    let first = During {
+        from: start,
+        until: start.saturating_add(2 * window),
+    };
+    let is_awake = |node: usize| {
+        !faults.pauses[node]
+            .iter()
+            .any(|pause| pause.overlaps(first))
+    };
+    let answers = |seed: usize| {
+        let path = fleet.path(node, seed);
+        let (mut delay, mut loss) = ((HANDSHAKE_DELAYS + 2) * path.delay, path.loss);
+        let between = faults
+            .links
+            .iter()
+            .filter(|fault| fault.affects(node, seed) || fault.affects(seed, node));
+        for fault in between.filter(|fault| fault.during.overlaps(first)) {
+            match fault.effect {
+                Effect::Cut => loss = 1.0,
+                Effect::Loss(more) => loss += more,
+                Effect::Delay(_, most) => delay += 2 * most,
+                Effect::Duplicate(_) => {}
+            }
+        }
+        let outage = faults.outage_from(seed, start.saturating_sub(settle));
+        let is_member = outage.is_none_or(|outage| outage.during.from >= first.until);
+        is_member && is_awake(seed) && delay < window && loss <= 0.5
+    };
+    is_awake(node) && faults.seeds().any(|seed| seed != node && answers(seed))
 }
 
 fn disturbances(simulation: &Simulation, settle: Nanos) -> Vec<During> {

@@ -7,7 +7,7 @@ use rand::RngExt;
 use super::clock::ClockFault;
 use super::{Cluster, Process};
 use crate::check::Nanos;
-use crate::faults::{Absence, NEVER, NOTICE_DEATH, NOTICE_LIFE};
+use crate::faults::{Absence, HANDSHAKE_DELAYS, NEVER, NOTICE_DEATH, NOTICE_LIFE};
 
 #[derive(Clone, Copy)]
 pub(super) enum Change {
@@ -18,6 +18,8 @@ pub(super) enum Change {
     Resume(usize),
     Links,
     Clocks,
+    /// A node that has just started completes its handshake with a seed, if it can.
+    Connect(usize, usize),
     /// The detectors notice who is alive, or who is not.
     Notice {
         alive: bool,
@@ -28,12 +30,10 @@ impl Cluster<'_> {
     pub(super) fn plan_changes(&mut self) {
         let faults = &self.simulation.faults;
         self.apply(Change::Clocks);
-        for node in 0..self.hosts.len() {
-            if faults.absence(node, 0) != Some(Absence::NotJoined) {
-                // Nodes never boot in step, so their heartbeats do not either.
-                let time = self.rng.random_range(0..NOTICE_DEATH);
-                self.changes.push(time, Change::Start(node));
-            }
+        for node in faults.seeds() {
+            // Nodes never boot in step, so their heartbeats do not either.
+            let time = self.rng.random_range(0..NOTICE_DEATH);
+            self.changes.push(time, Change::Start(node));
         }
         let mut plan = |time: Nanos, change| {
             if time != NEVER {
@@ -68,6 +68,7 @@ impl Cluster<'_> {
     pub(super) fn apply(&mut self, change: Change) {
         match change {
             Change::Notice { alive } => return self.notice(alive),
+            Change::Connect(node, seed) => return self.connect(node, seed),
             Change::Clocks => return self.set_clocks(),
             Change::Start(node) => self.start(node),
             Change::Crash(node) => self.stop(node),
@@ -108,10 +109,14 @@ impl Cluster<'_> {
         let now = host.clock.at(self.now);
         let mut engine = Engine::new(setup, now);
         (self.adjust)(&mut engine);
-        // The seeds are the nodes that the cluster began with.
-        let is_seed =
-            |&node: &usize| simulation.faults.absence(node, 0) != Some(Absence::NotJoined);
-        engine.expect(now, (0..count).filter(is_seed).count());
+        let mut members = 1;
+        for seed in simulation.faults.seeds().filter(|&seed| seed != node) {
+            members += 1;
+            let handshake = HANDSHAKE_DELAYS * simulation.fleet.path(node, seed).delay;
+            self.changes
+                .push(self.now + handshake, Change::Connect(node, seed));
+        }
+        engine.expect(now, members);
         let policies = (simulation.policies().iter())
             .map(|policy| engine.table().policy_id(policy.name(), None))
             .collect::<Option<_>>()
@@ -121,7 +126,7 @@ impl Cluster<'_> {
             policies,
             wake: Nanos::MAX,
             leaving: false,
-            peers: vec![None; count],
+            alive: vec![false; count],
             waiters: HashMap::default(),
             queued: Vec::new(),
             backlog: Vec::new(),
@@ -191,31 +196,46 @@ impl Cluster<'_> {
         }
     }
 
+    fn hears(&self, node: usize, peer: usize) -> bool {
+        self.engine(peer).is_some() && !self.network.is_cut(peer, node)
+    }
+
+    fn connect(&mut self, node: usize, seed: usize) {
+        if self.hears(node, seed) && self.hears(seed, node) {
+            for (node, peer) in [(node, seed), (seed, node)] {
+                self.tell(node, peer, true);
+                self.drive(node);
+            }
+        }
+    }
+
     fn notice(&mut self, alive: bool) {
         for node in 0..self.hosts.len() {
-            let Some((_, now)) = self.engine(node) else {
+            let Some(process) = self.hosts[node]
+                .process
+                .as_ref()
+                .filter(|_| !self.hosts[node].paused)
+            else {
                 continue;
             };
-            for peer in (0..self.hosts.len()).filter(|&peer| peer != node) {
-                let heard = self.engine(peer).is_some() && !self.network.is_cut(peer, node);
-                let id = self.hosts[peer].id;
-                let Some(process) = self.hosts[node].process.as_mut().filter(|_| heard == alive)
-                else {
-                    continue;
-                };
-                match process.peers[peer] {
-                    None if alive => process.engine.discover(now, id),
-                    Some(was) if was != alive => {
-                        process.engine.suspect(id, !alive);
-                        if alive {
-                            process.engine.discover(now, id);
-                        }
-                    }
-                    _ => continue,
-                }
-                process.peers[peer] = Some(alive);
+            let is_news = |&peer: &usize| {
+                peer != node && process.alive[peer] != alive && self.hears(node, peer) == alive
+            };
+            for peer in Vec::from_iter((0..self.hosts.len()).filter(is_news)) {
+                self.tell(node, peer, alive);
             }
             self.drive(node);
+        }
+    }
+
+    fn tell(&mut self, node: usize, peer: usize, alive: bool) {
+        let (id, host) = (self.hosts[peer].id, &mut self.hosts[node]);
+        if let Some(process) = &mut host.process {
+            process.alive[peer] = alive;
+            if alive {
+                process.engine.discover(host.clock.at(self.now), id);
+            }
+            process.engine.suspect(id, !alive);
         }
     }
 }

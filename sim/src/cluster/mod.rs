@@ -86,8 +86,8 @@ struct Process {
     /// When its timer is set for.
     wake: Nanos,
     leaving: bool,
-    /// What its failure detector thinks of each peer: unknown, alive or not.
-    peers: Vec<Option<bool>>,
+    /// Which peers its failure detector takes to be alive.
+    alive: Vec<bool>,
     waiters: HashMap<Ticket, Waiter>,
     /// What has come while it was paused.
     queued: Vec<Queued>,
