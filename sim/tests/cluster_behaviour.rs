@@ -139,10 +139,8 @@ fn service_goes_on_when_a_long_partition_heals() {
             admitted.iter().all(|&count| count >= 40),
             "{mode}: {admitted:?}"
         );
-        assert!(
-            admitted[6..].iter().all(|count| (85..=115).contains(count)),
-            "{mode}: {admitted:?}"
-        );
+        let settled: u64 = admitted[6..].iter().sum();
+        assert!((780..=820).contains(&settled), "{mode}: {admitted:?}");
     }
 }
 

@@ -33,6 +33,8 @@ pub(super) enum Meter {
     Bucket {
         raw: Backlog,
         net: Option<Box<Backlog>>,
+        /// The refill at which the bucket is full again, if its debt stops at the overshoot.
+        full_at: Units,
     },
     Windows(VecDeque<Window>),
     Out(Outstanding),
@@ -51,6 +53,7 @@ impl Meter {
             Kind::Bucket => Self::Bucket {
                 raw: Backlog::default(),
                 net: rule.has_terms().then(Box::default),
+                full_at: 0,
             },
             Kind::FixedWindow => Self::Windows(VecDeque::new()),
             Kind::SlidingWindow | Kind::Concurrency => Self::Out(Outstanding::default()),
@@ -73,12 +76,14 @@ impl Meter {
             ),
         };
         match self {
-            Self::Bucket { raw, net } => {
-                let cost = rule.units(cost);
+            Self::Bucket { raw, net, full_at } => {
+                let (cost, refill) = (rule.units(cost), rule.refill(latest));
+                let deepest = refill + rule.units(rule.burst) + rule.overshoot;
+                *full_at = deepest.min(refill.max(*full_at) + cost);
                 let last = raw.add(rule.refill(earliest), cost, earliest, horizon, |at| {
                     rule.refill(at)
                 });
-                let raw = (last.end - rule.refill(latest), last.began);
+                let raw = (last.end - refill, last.began);
                 let net = net.as_mut().map_or(raw, |net| {
                     let before = |at| rule.stretched_refill(at) + rule.ended(at);
                     let last = net.add(before(earliest), cost, earliest, horizon, before);
@@ -127,7 +132,7 @@ impl Meter {
     /// How much of the burst the admissions so far use at `now`. `wall` is the Unix time then.
     pub fn used(&self, rule: &Exact, now: Nanos, wall: Nanos) -> Units {
         match self {
-            Self::Bucket { raw, .. } => (raw.last.end - rule.refill(now)).max(0),
+            Self::Bucket { full_at, .. } => (full_at - rule.refill(now)).max(0),
             Self::Windows(windows) => (windows.iter())
                 .rfind(|window| window.number == wall / rule.period)
                 .map_or(0, |window| rule.units(window.spent)),
@@ -138,7 +143,7 @@ impl Meter {
     /// Whether no interval that begins before `horizon` can be the worst of a later admission.
     pub fn is_spent(&mut self, rule: &Exact, horizon: Nanos) -> bool {
         match self {
-            Self::Bucket { raw, net } => {
+            Self::Bucket { raw, net, .. } => {
                 let supply = rule.stretched_refill(horizon) + rule.ended(horizon);
                 raw.last.end <= rule.refill(horizon)
                     && net.as_ref().is_none_or(|net| net.last.end <= supply)

@@ -320,12 +320,13 @@ impl Checker {
     }
 
     /// The true level of a key at `now`: its burst, less what the admissions so far still use.
+    /// Debt stops at the overshoot, as it does in a node's view.
     pub fn level(&self, rule: RuleId, key: &str, now: Duration) -> f64 {
         let (exact, now) = (&self.rules[rule.0], nanos(now));
         let wall = self.epoch.saturating_add(now);
         let used = (self.keys.find(rule, key))
             .map_or(0, |slot| self.keys[slot].meter.used(exact, now, wall));
-        exact.tokens(exact.units(exact.burst) - used)
+        exact.tokens((exact.units(exact.burst) - used).max(-exact.overshoot))
     }
 
     /// How many keys the checker holds in memory.

@@ -143,6 +143,7 @@ impl<'a> Cluster<'a> {
                 faults: Vec::new(),
                 lossless: true,
                 sent: Sent::default(),
+                budget: u64::MAX,
             },
             rng: rng(*seed, "nodes", 0),
             events: Queue::new(),
@@ -190,6 +191,11 @@ impl<'a> Cluster<'a> {
         let result = act(&mut self.hosts[node].process.as_mut()?.engine, now);
         self.drive(node);
         Some(result)
+    }
+
+    /// Cuts every link after this many of the limiter's messages, so that a storm ends.
+    pub(crate) fn set_message_budget(&mut self, budget: u64) {
+        self.network.budget = budget;
     }
 
     pub(crate) fn elapsed(&self) -> Nanos {

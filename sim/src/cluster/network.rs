@@ -46,6 +46,8 @@ pub(super) struct Network<'a> {
     /// The cluster forms before time 0 without loss, so that it has formed by then.
     pub lossless: bool,
     pub sent: Sent,
+    /// Once the limiter has sent this many messages, nothing more gets through.
+    pub budget: u64,
 }
 
 impl Network<'_> {
@@ -77,6 +79,7 @@ impl Network<'_> {
         };
         let mut happens = |odds: f64| odds > 0.0 && rng.random_bool(odds);
         let mut lost = !self.lossless && happens(path.loss);
+        lost |= self.sent.limiter.messages >= self.budget;
         let mut copies = 1 + usize::from(happens(path.duplicate));
         for effect in faults() {
             match effect {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use compact_str::CompactString;
-use driftgate_crdt::{Algorithm, Charge, Claim, PolicyId, Verdict};
+use driftgate_crdt::{Algorithm, Charge, Claim, Clock, PolicyId, Verdict};
 use rand::seq::IndexedRandom;
 use smallvec::SmallVec;
 
@@ -240,7 +240,17 @@ impl Cluster<'_> {
         for (&(policy, key, _), verdict) in asks.iter().zip(verdicts) {
             let spec = self.simulation.policies()[policy].spec();
             if spec.algorithm == Algorithm::FixedWindow {
-                answer.wall = Some(process.engine.table().unix_time(&host.clock.read(self.now)));
+                // Just after a boundary, the cheap clock may still be in the window before.
+                let clock = host.clock.read(self.now);
+                let is_behind = verdict.reset() <= clock.fine().since(clock.coarse());
+                if is_behind || answer.wall.is_none() {
+                    let now = if is_behind {
+                        clock.coarse()
+                    } else {
+                        clock.fine()
+                    };
+                    answer.wall = Some(process.engine.table().unix_time(&now));
+                }
             }
             if let Some(claim) = verdict.claim() {
                 // A request ends with the process that serves it.

@@ -15,6 +15,9 @@ use serde::Serialize;
 pub use self::draw::scenario;
 use crate::{Cluster, Simulation};
 
+/// A run has about a thousand requests, so this many messages are a storm.
+const MESSAGE_BUDGET: u64 = 200_000;
+
 /// A seed whose run went wrong.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, thiserror::Error)]
 #[error("seed {seed}: {cause}\n  replay it with: driftgate sim --swarm 1 --seed {seed}")]
@@ -43,7 +46,16 @@ pub fn run_with_engines(seed: u64, adjust: &(dyn Fn(&mut Engine) + Sync)) -> Res
 fn check(seed: u64, adjust: &(dyn Fn(&mut Engine) + Sync)) -> Result<(), String> {
     let simulation = Simulation::new(&scenario(seed)).map_err(|error| error.to_string())?;
     let mut cluster = Cluster::with_engines(&simulation, adjust);
+    cluster.set_message_budget(MESSAGE_BUDGET);
+    let outcome = check_faults(&simulation, &mut cluster)
+        .and_then(|()| calm::check(&simulation, &mut cluster));
+    if cluster.sent().limiter.messages >= MESSAGE_BUDGET {
+        return Err(format!("a storm of messages: more than {MESSAGE_BUDGET}"));
+    }
+    outcome
+}
 
+fn check_faults(simulation: &Simulation, cluster: &mut Cluster<'_>) -> Result<(), String> {
     // A slow clock stretches a wait, and so does a timer's step.
     let slow: f64 = simulation
         .faults
@@ -52,7 +64,7 @@ fn check(seed: u64, adjust: &(dyn Fn(&mut Engine) + Sync)) -> Result<(), String>
         .map(|skew| skew.rate.min(0.0))
         .sum();
     let mut overdue = None;
-    let summary = simulation.run_sampled(&mut cluster, 1, |decided| {
+    let summary = simulation.run_sampled(cluster, 1, |decided| {
         let policies = simulation
             .charges(decided.arrival)
             .map(|charge| &simulation.policies()[charge.0]);
@@ -87,5 +99,5 @@ fn check(seed: u64, adjust: &(dyn Fn(&mut Engine) + Sync)) -> Result<(), String>
             "a check waited too long: {waited:?} from {time:?}, with a max_wait of {max_wait:?}"
         ));
     }
-    calm::check(&simulation, &mut cluster)
+    Ok(())
 }
