@@ -10,12 +10,13 @@ use std::time::Duration;
 
 use anyhow::Context;
 use rustix::process::{Resource, getrlimit, setrlimit};
-use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixStream};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 use tokio::sync::watch;
 use tracing::warn;
 
 use super::Daemon;
 use super::connection::{self, Protocol};
+use super::workers::Workers;
 
 /// A gateway opens its whole pool at once.
 const BACKLOG: u32 = 4096;
@@ -62,17 +63,23 @@ impl Listener {
         self,
         daemon: Arc<Daemon>,
         protocol: Protocol,
+        workers: Workers,
         mut closing: watch::Receiver<bool>,
     ) {
         let for_connections = closing.clone();
         let accept_one = async || -> io::Result<()> {
             let closing = &for_connections;
+            // A stream belongs to the runtime that is entered when it is registered.
             match &self {
                 Self::Tcp(listener, _) => {
-                    connection::open(listener.accept().await?.0, &daemon, &protocol, closing)
+                    let stream = listener.accept().await?.0.into_std()?;
+                    let _worker = workers.least_busy().enter();
+                    connection::open(TcpStream::from_std(stream)?, &daemon, &protocol, closing);
                 }
                 Self::Unix(listener, _) => {
-                    connection::open(listener.accept().await?.0, &daemon, &protocol, closing)
+                    let stream = listener.accept().await?.0.into_std()?;
+                    let _worker = workers.least_busy().enter();
+                    connection::open(UnixStream::from_std(stream)?, &daemon, &protocol, closing);
                 }
             }
             Ok(())

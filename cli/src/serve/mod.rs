@@ -13,6 +13,7 @@ mod reload;
 mod reply;
 mod reservations;
 mod routes;
+mod workers;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,6 +29,7 @@ use self::connection::Protocol;
 pub use self::daemon::{Daemon, InForce, Policy};
 use self::listener::Listener;
 use self::reload::Reloader;
+use self::workers::Workers;
 use crate::Outcome;
 use crate::setup::{ConfigFile, Setup};
 
@@ -40,7 +42,8 @@ pub struct Args {
     file: ConfigFile,
 }
 
-#[tokio::main]
+// This thread reloads and handles signals, the runtime's one worker accepts, and `Workers` serve.
+#[tokio::main(worker_threads = 1)]
 pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     // First, so that an early signal does not get its default action.
     let mut stop = StopSignals::new()?;
@@ -55,6 +58,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     let node = Node::start(setup.config.clone()).await?;
     let daemon = Arc::new(Daemon::new(node, setup)?);
 
+    let workers = Workers::start().context("cannot start the serving threads")?;
     // Each listener and connection holds a receiver until it has ended.
     let (closing, _) = watch::channel(false);
     let health = grpc::Health::new(&daemon).await;
@@ -65,7 +69,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
             Speaks::Grpc => Protocol::Grpc(grpc::Services::new(&daemon, &health)),
         };
         info!(address = %listener, "serving {protocol}");
-        tokio::spawn(listener.accept(daemon, protocol, closing.subscribe()));
+        tokio::spawn(listener.accept(daemon, protocol, workers.clone(), closing.subscribe()));
     }
     tokio::select! {
         () = reloader.run(&daemon, hangup) => {}

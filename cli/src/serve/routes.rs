@@ -1,9 +1,12 @@
 //! The HTTP API's paths, methods and tokens. `openapi.yaml` describes them.
 
+use std::sync::Arc;
+
 use http_body_util::BodyExt;
 use hyper::body::{Body, Buf, Bytes, Incoming};
 use hyper::header::{ALLOW, CONTENT_SECURITY_POLICY, HeaderValue};
 use hyper::{HeaderMap, Method, Request, StatusCode};
+use tokio::task::spawn_blocking;
 
 use super::checks::Call;
 use super::connection::RECEIVE_TIMEOUT;
@@ -69,14 +72,22 @@ fn route(path: &str) -> Option<Route> {
     })
 }
 
-pub async fn answer(daemon: &Daemon, mut request: Request<Incoming>) -> Response {
+pub async fn answer(daemon: &Arc<Daemon>, mut request: Request<Incoming>) -> Response {
     let answered = match (route(request.uri().path()), request.method()) {
         (Some(Route::ForwardAuth(gateway)), _) => {
             forward_auth::answer(daemon, gateway, request.headers()).await
         }
         (Some(Route::Post(route)), &Method::POST) => post(daemon, route, &mut request).await,
         (Some(Route::Get(route)), &Method::GET | &Method::HEAD) => {
-            get(daemon, route, request.headers())
+            let (daemon, headers) = (Arc::clone(daemon), std::mem::take(request.headers_mut()));
+            let get = move || get(&daemon, route, &headers);
+            // A report on thousands of policies must not hold up the checks on this thread.
+            match route {
+                Get::Page | Get::Status | Get::Metrics => {
+                    spawn_blocking(get).await.expect("a report")
+                }
+                Get::Ready | Get::Healthy | Get::Description => get(),
+            }
         }
         (Some(Route::Post(_)), _) => Ok(wrong_method("POST")),
         (Some(Route::Get(_)), _) => Ok(wrong_method("GET, HEAD")),
