@@ -55,7 +55,7 @@ pub fn run() -> anyhow::Result<Outcome> {
 
     let runtime = Runtime::new()?;
     note(format!("Starting {NODES} nodes on loopback…"));
-    let cluster = runtime.block_on(Loopback::start(NODES, &workload, None))?;
+    let cluster = runtime.block_on(Loopback::start(NODES, &workload, None, 1.0))?;
     note(format!(
         "Sending for {SECONDS} s; node {NODES} stops half-way…\n"
     ));

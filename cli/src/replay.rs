@@ -130,7 +130,12 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         let fleet = runtime.block_on(Remote::connect(urls, token, &enforced))?;
         send(&runtime, &fleet, &enforced, &pace)
     } else {
-        let fleet = runtime.block_on(Loopback::start(nodes, &enforced, config.cluster.as_ref()))?;
+        let fleet = runtime.block_on(Loopback::start(
+            nodes,
+            &enforced,
+            config.cluster.as_ref(),
+            pace.speed,
+        ))?;
         let sent = send(&runtime, &fleet, &enforced, &pace);
         runtime.block_on(fleet.shutdown());
         sent

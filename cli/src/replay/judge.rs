@@ -50,11 +50,12 @@ pub fn judge(
         };
         (index, record.sent, outcome)
     });
-    check(workload, run.epoch, faults, requests)
+    check(workload, run.epoch, faults, requests).0
 }
 
-/// The first `count` requests at the trace's own times, before the central limiter alone.
-pub fn as_written(workload: &Workload, count: usize) -> Report {
+/// The first `count` requests at the trace's own times, before the central limiter alone: its
+/// report, and its decision on each.
+pub fn as_written(workload: &Workload, count: usize) -> (Report, Vec<bool>) {
     let requests =
         workload.trace().requests()[..count]
             .iter()
@@ -76,7 +77,7 @@ fn check(
     epoch: Duration,
     faults: &[Term],
     requests: impl Iterator<Item = (usize, Duration, Outcome)>,
-) -> Report {
+) -> (Report, Vec<bool>) {
     let mut checker = Checker::new(epoch);
     let add_terms = |quota: &Quota, rule: &mut Rule| {
         rule.terms
@@ -87,7 +88,7 @@ fn check(
         .iter()
         .map(|lane| PolicyRules::new(&mut checker, &lane.policy, add_terms));
     let rules: Vec<_> = rules.collect();
-    let mut charges = Vec::new();
+    let (mut charges, mut central) = (Vec::new(), Vec::new());
     for (index, time, outcome) in requests {
         charges.clear();
         charges.extend(
@@ -102,9 +103,9 @@ fn check(
                     })
                 }),
         );
-        checker.record(&Request::new(time, &charges), outcome);
+        central.push(checker.record(&Request::new(time, &charges), outcome));
     }
-    checker.finish()
+    (checker.finish(), central)
 }
 
 fn clock_steps(quota: &Quota) -> Option<Term> {

@@ -15,6 +15,9 @@ use super::workload::Workload;
 /// How long forming may take, besides the drift windows that a new node waits out.
 const FORMING: Duration = Duration::from_secs(60);
 
+/// A sped-up drift window stops here, where a loan still outlives a busy machine's stalls.
+const SHORTEST_DRIFT_WINDOW: Duration = Duration::from_millis(100);
+
 pub struct Loopback {
     members: Vec<Arc<Member>>,
 }
@@ -33,6 +36,7 @@ impl Loopback {
         nodes: usize,
         workload: &Workload,
         like: Option<&ClusterConfig>,
+        speed: f64,
     ) -> anyhow::Result<Self> {
         let mut cluster = ClusterConfig::new(
             SocketAddr::from((Ipv4Addr::LOCALHOST, 0)),
@@ -46,6 +50,8 @@ impl Loopback {
             cluster.failover_after = like.failover_after;
             cluster.forget_after = like.forget_after;
         }
+        let window = cluster.drift_window;
+        cluster.drift_window = window.div_f64(speed).max(SHORTEST_DRIFT_WINDOW).min(window);
         let mut members = Vec::new();
         for _ in 0..nodes {
             let builder = workload

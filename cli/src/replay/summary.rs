@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use driftgate_sim::check::{Peak, Report};
+use driftgate_sim::check::{Client, Peak, Report, Tally};
 use driftgate_sim::report::percent;
 use indicatif::HumanCount;
 use serde::Serialize;
@@ -30,6 +30,10 @@ pub struct Summary {
     central_as_written: u64,
     #[serde(flatten)]
     measures: Report,
+    /// For each of `refused_most`, what a central limiter refuses at the trace's own times.
+    refused_as_written: Vec<u64>,
+    /// Checks waited for longer, in the trace's time, than their policy would let them.
+    waits_outlast_policy: bool,
     drift: Option<Drift>,
     chatter: Option<Chatter>,
     first_failure: Option<String>,
@@ -46,8 +50,9 @@ impl Summary {
         chatter: Option<Chatter>,
     ) -> Self {
         let mut measures = judge::judge(enforced, run, &[], |_| true);
-        let as_written = judge::as_written(written, run.records.len());
+        let (as_written, central) = judge::as_written(written, run.records.len());
         // The user knows policies, keys and times as the files have them.
+        let refused_as_written = refused_as_written(written, &central, &measures.refused_most);
         for client in &mut measures.refused_most {
             client.key = written.original_key(&client.key).to_owned();
             let rule = measures
@@ -79,6 +84,13 @@ impl Summary {
             unsent: written.trace().requests().len() - run.records.len(),
             unreadable_lines: written.trace().unreadable().count,
             central_as_written: as_written.requests.central,
+            refused_as_written,
+            waits_outlast_policy: !running_nodes
+                && speed > 1.0
+                && written.lanes.iter().any(|lane| {
+                    measures.waits.p99_ms * speed
+                        > lane.policy.spec().max_wait.0.as_secs_f64() * 1e3
+                }),
             measures,
             drift: judge::drift(enforced, run),
             chatter,
@@ -184,20 +196,27 @@ impl Summary {
     }
 
     fn refused_most(&self) -> String {
-        let rows = self.measures.refused_most.iter().map(|client| {
-            let requests = client.requests;
-            let [offered, refused, central] = [
-                requests.offered,
-                requests.offered - requests.admitted,
-                requests.offered - requests.central,
-            ]
-            .map(|count| HumanCount(count).to_string());
+        let clients = self
+            .measures
+            .refused_most
+            .iter()
+            .zip(&self.refused_as_written);
+        let rows = clients.map(|(client, &as_written)| {
+            let Tally {
+                offered,
+                admitted,
+                central,
+            } = client.requests;
+            let [offered, refused, central, as_written] =
+                [offered, offered - admitted, offered - central, as_written]
+                    .map(|count| HumanCount(count).to_string());
             [
                 shown(&client.key),
                 client.rule.clone(),
                 offered,
                 refused,
                 central,
+                as_written,
             ]
         });
         table(
@@ -207,11 +226,27 @@ impl Summary {
                 "requests",
                 "refused",
                 "by central",
+                "at the trace's times",
             ],
             2,
             rows,
         )
     }
+}
+
+/// How many requests of each client's key are not `admitted`.
+fn refused_as_written(workload: &Workload, admitted: &[bool], clients: &[Client]) -> Vec<u64> {
+    let mut refused = vec![0; clients.len()];
+    for index in (0..admitted.len()).filter(|&index| !admitted[index]) {
+        for (client, refused) in clients.iter().zip(&mut refused) {
+            let mut lanes = workload
+                .lanes
+                .iter()
+                .filter(|lane| client.rule.starts_with(lane.policy.name()));
+            *refused += u64::from(lanes.any(|lane| lane.charge(index).key == client.key));
+        }
+    }
+    refused
 }
 
 impl fmt::Display for Summary {
@@ -222,6 +257,14 @@ impl fmt::Display for Summary {
             writeln!(f, "\n{}", self.refused_most())?;
         }
         writeln!(f)?;
+        if self.waits_outlast_policy {
+            let seconds = self.measures.waits.p99_ms * self.speed / 1e3;
+            writeln!(
+                f,
+                "At this speed the p99 wait spans {seconds:.1} s of the trace, so waiting checks met more refill\n\
+                 than they would live. A lower --speed lessens that, and `driftgate sim` has none of it."
+            )?;
+        }
         if self.unsent > 0 {
             writeln!(
                 f,
