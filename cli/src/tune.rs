@@ -40,7 +40,7 @@ pub struct Args {
     /// Tune only this policy [default: all alike]
     #[arg(long, value_name = "NAME")]
     policy: Option<String>,
-    /// How many seeds each setting must pass
+    /// How many seeds each setting must pass; the chosen one must pass four times as many
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..=1000))]
     seeds: u64,
     /// Also write the trade-off as a picture
@@ -142,6 +142,7 @@ fn trade_off(tuning: &Tuning) -> String {
             trial.setting.overshoot.to_string(),
             trial.setting.drift_window.to_string(),
             trial.setting.max_wait.to_string(),
+            trial.seeds.to_string(),
             percent(trial.overshoot),
             percent(trial.shortfall),
             percent(trial.waited),
@@ -154,6 +155,7 @@ fn trade_off(tuning: &Tuning) -> String {
         "dial",
         "drift_window",
         "max_wait",
+        "seeds",
         "overshoot",
         "shortfall",
         "waiting",
@@ -161,9 +163,8 @@ fn trade_off(tuning: &Tuning) -> String {
         "messages/request",
     ];
     format!(
-        "{} settings tried; each figure is the worst of {} seed(s).\n\n{}",
+        "{} settings tried; each figure is the worst of its seeds.\n\n{}",
         tuning.trials.len(),
-        tuning.goal.seeds,
         table(header, 1, rows)
     )
 }

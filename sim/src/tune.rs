@@ -1,25 +1,23 @@
 //! Searches for the overshoot, drift window and `max_wait` that give what an operator accepts.
 
 mod plot;
+mod search;
 
-use std::cmp::Ordering;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use driftgate_crdt::text::{Percent, Span};
-use driftgate_crdt::{Overshoot, PolicySpec, Settings};
-use rayon::prelude::*;
+use driftgate_crdt::{Overshoot, PolicySpec};
 use serde::Serialize;
 
+use self::search::{Search, grid};
 use crate::scenario::{Scenario, ScenarioError};
 use crate::{Simulation, Summary};
 
 /// Dials to try, as multiples of the accepted overshoot.
 const DIALS: [f64; 5] = [0.0, 0.25, 0.5, 0.75, 1.0];
-/// Drift windows to try, besides the scenario's own.
-const DRIFT_WINDOWS_MS: [u64; 4] = [250, 500, 1000, 2000];
-/// Shares of waiting checks that are this close are not worth a larger dial.
-const WAITING_STEP: f64 = 0.005;
+/// The chosen setting must pass this many times as many further seeds.
+const CONFIRMATIONS: u64 = 3;
 /// The longest `max_wait` that a policy takes.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
@@ -36,7 +34,8 @@ pub struct Goal {
     pub waiting: Percent,
     /// The policy to tune. With `None`, all get the same settings.
     pub policy: Option<String>,
-    /// How many seeds to run, counting up from the scenario's.
+    /// How many seeds to run, counting up from the scenario's. The chosen setting gets four times
+    /// as many.
     pub seeds: u64,
 }
 
@@ -56,6 +55,8 @@ pub struct Setting {
 pub struct Trial {
     /// The setting.
     pub setting: Setting,
+    /// How many seeds it was run with.
+    pub seeds: u64,
     /// Whether it gives what the operator accepts.
     pub meets_goal: bool,
     /// Whether every run kept the documented bound.
@@ -126,28 +127,19 @@ pub fn tune(
             names.join(", ")
         )));
     }
-    let (seeds, done) = (goal.seeds.max(1), AtomicU64::new(0));
-    let try_all = |settings: &[Setting]| -> Result<Vec<Trial>, ScenarioError> {
-        let planned = done.load(Relaxed) + settings.len() as u64 * seeds;
-        progress(done.load(Relaxed), planned);
-        let trial = |setting: &Setting| {
-            let runs = (0..seeds).into_par_iter().map(|offset| {
-                let mut scenario = setting.apply(scenario, goal.policy.as_deref());
-                scenario.seed = scenario.seed.wrapping_add(offset);
-                let trial = Trial::new(*setting, goal, &Simulation::new(&scenario)?.run());
-                progress(done.fetch_add(1, Relaxed) + 1, planned);
-                Ok(trial)
-            });
-            runs.try_reduce_with(|one, other| Ok(one.worst(other)))
-                .expect("there is at least one seed")
-        };
-        settings.par_iter().map(trial).collect()
+    let search = Search {
+        scenario,
+        goal,
+        own_window,
+        done: AtomicU64::new(0),
+        progress,
     };
+    let seeds = 0..goal.seeds.max(1);
 
     let (dial, wait) = (goal.overshoot.fraction(), goal.wait.0.min(LONGEST_WAIT));
     let within = grid(scenario, &DIALS.map(|part| part * dial), &[wait / 2, wait]);
-    let mut trials = try_all(&within)?;
-    if !trials.iter().any(|trial| trial.meets_goal) {
+    let mut trials = search.try_all(&within, seeds.clone())?;
+    if !search.confirm_best(&mut trials, seeds.end..seeds.end * (1 + CONFIRMATIONS))? {
         let larger = (2.0 * dial).max(0.1);
         let longer =
             [2 * wait, Duration::from_millis(300).max(4 * wait)].map(|wait| wait.min(LONGEST_WAIT));
@@ -157,13 +149,10 @@ pub fn tune(
             &[wait, longer[0], longer[1]],
         );
         // A dial past what a policy takes is no answer.
-        beyond.retain(|setting| {
-            !within.contains(setting)
-                && Simulation::new(&setting.apply(scenario, goal.policy.as_deref())).is_ok()
-        });
-        trials.extend(try_all(&beyond)?);
+        beyond.retain(|setting| !within.contains(setting) && search.simulation(setting, 0).is_ok());
+        trials.extend(search.try_all(&beyond, seeds)?);
+        search.rank(&mut trials);
     }
-    trials.sort_by(|one, other| by_merit(one, other, goal, own_window));
     Ok(Tuning {
         goal: goal.clone(),
         trials,
@@ -200,6 +189,7 @@ impl Trial {
         };
         let mut trial = Self {
             setting,
+            seeds: 1,
             meets_goal: false,
             within_bound: summary.within_bound(),
             overshoot: tuned().map(|rule| rule.overshoot).fold(0.0, f64::max),
@@ -215,6 +205,7 @@ impl Trial {
     fn worst(self, other: Self) -> Self {
         Self {
             setting: self.setting,
+            seeds: self.seeds + other.seeds,
             meets_goal: self.meets_goal && other.meets_goal,
             within_bound: self.within_bound && other.within_bound,
             overshoot: self.overshoot.max(other.overshoot),
@@ -257,62 +248,4 @@ impl Trial {
 
 fn is_tuned(spec: &PolicySpec, policy: Option<&str>) -> bool {
     policy.is_none_or(|name| name == spec.name)
-}
-
-fn grid(scenario: &Scenario, dials: &[f64], waits: &[Duration]) -> Vec<Setting> {
-    let own = scenario.cluster.resolve();
-    let windows = DRIFT_WINDOWS_MS
-        .map(Duration::from_millis)
-        .into_iter()
-        .chain([own.drift_window]);
-    let mut settings = Vec::new();
-    for drift_window in windows.filter(|&drift_window| {
-        Settings {
-            drift_window,
-            ..own.clone()
-        }
-        .validate()
-        .is_ok()
-    }) {
-        for (&dial, &wait) in dials
-            .iter()
-            .flat_map(|dial| waits.iter().map(move |wait| (dial, wait)))
-        {
-            let setting = Setting {
-                overshoot: Percent::from_fraction(dial),
-                drift_window: Span(drift_window),
-                max_wait: Span(wait),
-            };
-            if !settings.contains(&setting) {
-                settings.push(setting);
-            }
-        }
-    }
-    settings
-}
-
-fn by_merit(one: &Trial, other: &Trial, goal: &Goal, own_window: Duration) -> Ordering {
-    let merit = |trial: &Trial| {
-        let Setting {
-            overshoot,
-            drift_window,
-            max_wait,
-        } = trial.setting;
-        let preferences = (
-            (trial.waited / WAITING_STEP).round(),
-            overshoot,
-            drift_window.0.abs_diff(own_window),
-            trial.shortfall,
-        );
-        // A longer `max_wait` that no check uses costs nothing, and is a margin on a worse day.
-        (
-            !trial.within_bound,
-            trial.miss(goal),
-            preferences,
-            std::cmp::Reverse(max_wait),
-        )
-    };
-    merit(one)
-        .partial_cmp(&merit(other))
-        .unwrap_or(Ordering::Equal)
 }

@@ -34,11 +34,11 @@ fn the_chosen_setting_gives_what_was_asked_and_touches_one_policy() {
         *furthest = (done, planned).max(*furthest);
     })
     .unwrap();
-    let runs = 2 * tuning.trials.len() as u64;
+    let runs = tuning.trials.iter().map(|trial| trial.seeds).sum();
     assert_eq!(furthest.into_inner().unwrap(), (runs, runs));
 
     let best = tuning.best();
-    assert!(best.meets_goal);
+    assert!(best.meets_goal && best.seeds == 8);
     assert_eq!(best.setting.max_wait.to_string(), "300ms");
     let tuned = best.setting.apply(&scenario, Some("api"));
     assert_eq!(tuned.policies[1], scenario.policies[1]);
