@@ -124,7 +124,10 @@ fn a_day_with_two_busy_moments_is_not_waited_out() {
     let trace = "time,key\n".to_owned() + &"0,a\n".repeat(5) + &"86400,a\n".repeat(5);
     let result =
         Files::new("[[policy]]\nname = 'api'\nlimit = '5/s'", &trace).passed("trace.csv", &[]);
-    assert!(result["speed"] == 1.0 && count(&result, "central") >= 8, "{result}");
+    assert!(
+        result["speed"] == 1.0 && count(&result, "central") >= 8,
+        "{result}"
+    );
 }
 
 #[test]

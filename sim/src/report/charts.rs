@@ -265,7 +265,9 @@ impl<'a> Charts<'a> {
     /// How much of `amount` there is in `per` seconds, over time.
     fn rate(&self, per: f64, amount: fn(&Sample) -> u64) -> Vec<(f64, f64)> {
         let mut from = Duration::ZERO;
-        let points = self.samples.chunks(SMOOTHING).map(|samples| {
+        // The last sample also has what was decided after the end, which would show as a spike.
+        let whole = &self.samples[..self.samples.len().saturating_sub(1)];
+        let points = whole.chunks(SMOOTHING).map(|samples| {
             let until = samples[samples.len() - 1].time;
             let start = std::mem::replace(&mut from, until);
             let total: f64 = samples.iter().map(|sample| amount(sample) as f64).sum();
