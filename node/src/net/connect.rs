@@ -7,7 +7,7 @@ use tokio::{
     sync::{Semaphore, watch},
     time::{sleep, timeout},
 };
-use tracing::debug;
+use tracing::{debug, info};
 
 use super::{
     Net, Tls,
@@ -54,7 +54,10 @@ impl Net {
                 Ok(session) => net.serve(session, Some(address), rotations).await,
                 Err(failure) => {
                     let refusal = net.report(address, failure, &tls);
-                    net.peers.lock().dial_failed(address, refusal);
+                    let unanswered = refusal.is_none();
+                    if net.peers.lock().dial_failed(address, refusal) && unanswered {
+                        info!(peer = %address, "a peer does not answer over UDP; still trying");
+                    }
                 }
             }
         });

@@ -222,7 +222,7 @@ impl Net {
         for (seed, why) in self.seeds.lock().failures() {
             troubles.push((
                 Cause::SeedUnresolved,
-                format!("cannot resolve {seed}: {why}"),
+                format!("cannot use the seed {seed}: {why}"),
             ));
         }
         if let Some(why) = &*self.stale_credentials.lock() {

@@ -109,12 +109,15 @@ impl Peers {
         self.link(address).is_self = true;
     }
 
-    pub(super) fn dial_failed(&mut self, address: SocketAddr, refusal: Option<String>) {
+    /// Says whether this is the first failure since the address last answered.
+    pub(super) fn dial_failed(&mut self, address: SocketAddr, refusal: Option<String>) -> bool {
         let link = self.link(address);
+        let is_first = link.backoff == FIRST_RETRY;
         link.dialling = false;
         link.retry_at = Instant::now() + link.backoff;
         link.backoff = LONGEST_RETRY.min(link.backoff * 2);
         link.refusal = refusal.map(|cause| (Instant::now(), cause));
+        is_first
     }
 
     pub(super) fn connected(&mut self, session: &Arc<Session>, dialled: Option<SocketAddr>) {

@@ -47,18 +47,22 @@ impl Seeds {
     }
 
     fn record(&mut self, seed: String, answer: io::Result<Vec<SocketAddr>>) {
-        let answer = answer.and_then(|addresses| reachable_from(self.listen, addresses));
+        let answer = answer.and_then(|mut addresses| {
+            // A node that listens on loopback, as it does by default, reaches no other host.
+            addresses.retain(|seed| seed.ip().is_loopback() || !self.listen.ip().is_loopback());
+            reachable_from(self.listen, addresses)
+        });
         let entry = self.entries.entry(seed.clone()).or_default();
         match answer {
             Ok(addresses) => {
                 if entry.error.take().is_some() {
-                    info!(seed, "a seed resolves again");
+                    info!(seed, "a seed can be used again");
                 }
                 entry.addresses = addresses;
             }
             Err(error) => {
                 if entry.error.replace(error.to_string()).is_none() {
-                    warn!(seed, %error, "cannot resolve a seed; trying again in the background");
+                    warn!(seed, %error, "cannot use a seed; trying again in the background");
                 }
             }
         }
@@ -109,7 +113,8 @@ pub(crate) fn reachable_from(
         addresses.retain(same_family);
     }
     if addresses.is_empty() {
-        let message = format!("it has no address that can be reached from {listen}");
+        let message =
+            format!("it has no address that can be reached from `listen`, which is {listen}");
         return Err(io::Error::other(message));
     }
     Ok(addresses)
@@ -143,6 +148,14 @@ mod tests {
         seeds.record("peers:1".into(), Ok(second.clone()));
         assert_eq!(Vec::from_iter(seeds.addresses()), second);
         assert_eq!(seeds.failures().count() + seeds.unresolved(), 0);
+    }
+
+    #[test]
+    fn a_seed_on_another_host_is_reported_when_the_node_listens_on_loopback() {
+        let mut seeds = Seeds::new("127.0.0.1:1".parse().unwrap());
+        seeds.record("far:1".into(), Ok(addresses(&["192.0.2.1:1"])));
+        assert!(seeds.failures().any(|(_, why)| why.contains("`listen`")));
+        assert_eq!(seeds.unresolved(), 1);
     }
 
     #[test]

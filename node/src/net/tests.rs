@@ -121,3 +121,40 @@ async fn the_queue_to_a_peer_is_bounded_and_does_not_hold_small_frames_back() {
     assert_eq!(send(), Err(Dropped::SlowPeer));
     assert_eq!(session.send(Channel::Limiter, &[0; 1000]), Ok(()));
 }
+
+#[tokio::test]
+async fn handshakes_that_are_never_finished_are_bounded_and_keep_no_peer_out() {
+    const CALLS: usize = 150;
+    let pair = Pair::start().await;
+    // It passes the first packet of each call on to the node, and no answer back.
+    let one_way = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    let outward = tokio::net::UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    outward
+        .connect(pair.node.cluster_addr().unwrap())
+        .await
+        .unwrap();
+    let (mut calls, mut packet) = (Vec::new(), [0; 2048]);
+    for _ in 0..CALLS {
+        let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+        let (own, runtime) = (
+            socket.local_addr().unwrap(),
+            quinn::default_runtime().unwrap(),
+        );
+        let caller = Endpoint::new(pair.tls.endpoint("caller"), None, socket, runtime).unwrap();
+        let to = one_way.local_addr().unwrap();
+        calls.push(caller.connect_with(pair.tls.client.clone(), to, "driftgate"));
+        loop {
+            let (length, from) = one_way.recv_from(&mut packet).await.unwrap();
+            if from == own {
+                outward.send(&packet[..length]).await.unwrap();
+                break;
+            }
+        }
+    }
+
+    let connection = pair.connect().await;
+    pair.hello("odd").exchange(&connection).await.unwrap();
+    let net = pair.node.parts().net.upgrade().unwrap();
+    let open = net.endpoint.open_connections();
+    assert!(open < CALLS * 2 / 3, "{open}");
+}
