@@ -1,1 +1,0 @@
-//! Support for benchmarks of Driftgate beside its peers.
