@@ -299,6 +299,11 @@ fn a_file_that_is_no_trace_is_refused_with_the_cause() {
         ),
         ("PK\x03\x04\0\0", "", "t:1: this is not a text file"),
         (
+            &"x,".repeat(5000),
+            "",
+            "t:1: the line has more than the limit of 4096 columns",
+        ),
+        (
             &"x".repeat(3 << 20),
             "",
             "t:1: the line is longer than the limit of 1 MiB",

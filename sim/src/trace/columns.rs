@@ -232,7 +232,10 @@ fn find(names: &[String], wanted: &str) -> Option<usize> {
 
 /// The column with the earliest of the `usual` names, as its whole name or as the end of its path.
 fn first_of(names: &[String], usual: &[&str]) -> Option<usize> {
-    let rank = |name: &str| usual.iter().position(|usual| *usual == plain(name));
+    let rank = |name: &str| {
+        let name = plain(name);
+        usual.iter().position(|usual| *usual == name)
+    };
     let ranked = names.iter().enumerate().filter_map(|(column, name)| {
         let nested = || Some((rank(name.rsplit_once('.')?.1)?, true));
         Some((

@@ -11,6 +11,7 @@ use super::{Fault, access_log, json, quoted, table};
 
 /// How far down the header, or the first request, may be.
 const PREAMBLE_LINES: usize = 100;
+const MAX_COLUMNS: usize = 4096;
 /// The fields of a JSON Lines file are those seen on this many lines.
 const JSON_SAMPLE_LINES: usize = 1000;
 const JSON_SAMPLE_BYTES: usize = 16 << 20;
@@ -51,6 +52,15 @@ pub(super) fn recognise(
         }
         for separator in table::SEPARATORS {
             table::split(without_comment_mark(line), separator, &mut row);
+            if row.width() > MAX_COLUMNS {
+                if separator == b' ' || header.is_some() {
+                    continue;
+                }
+                return Err(Fault::at(
+                    index as u64 + 1,
+                    format!("the line has more than the limit of {MAX_COLUMNS} columns"),
+                ));
+            }
             let names = row.to_strings();
             let likeness = columns::likeness_to_header(&names, options);
             // Prose splits at spaces too, so such a header must be mostly known names.
