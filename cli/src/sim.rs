@@ -45,7 +45,7 @@ pub struct Args {
     /// Run this many random scenarios, each with its faults and then a calm
     #[arg(long, value_name = "SEEDS", value_parser = clap::value_parser!(u64).range(1..))]
     swarm: Option<u64>,
-    /// Measure the accuracy and cost targets; with words, only the cases that have them all
+    /// Measure the accuracy and cost targets; with a row and more words, only those cases
     #[arg(long, value_name = "WORD", num_args = 0..)]
     targets: Option<Vec<String>>,
     #[command(flatten)]

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use driftgate_sim::scenario::READY;
+use driftgate_sim::targets::Options;
 use driftgate_sim::{DecisionWriter, Scenario, Simulation, Summary, swarm};
 use support::*;
 
@@ -198,4 +199,29 @@ fn a_lone_node_decides_exactly_as_the_central_limiter_does() {
         };
         assert!(measures.shortfall() <= allowed, "{algorithm}: {measures:?}");
     }
+}
+
+#[test]
+fn a_target_that_is_missed_is_reported_as_missed() {
+    let measure = |delay| {
+        let options = Options {
+            nodes: 4,
+            delays: vec![Duration::from_millis(delay)],
+            ..Options::default()
+        };
+        let cases = options.cases().unwrap();
+        cases
+            .iter()
+            .find(|case| case.matches(&["one-burst us-0 100/s"]))
+            .unwrap()
+            .measure()
+            .unwrap()
+    };
+    assert!(measure(20).met);
+    // No loan from the other region fits in `max_wait`.
+    let finding = measure(400);
+    assert!(
+        !finding.met && finding.to_string().starts_with("MISS"),
+        "{finding}"
+    );
 }

@@ -33,13 +33,13 @@ pub struct Args {
 
 pub fn run(words: &[String], args: &super::Args) -> anyhow::Result<Outcome> {
     let all = options(args)?.cases()?;
-    let cases: Vec<_> = all.iter().filter(|case| case.matches(words)).collect();
+    let mut rows: Vec<_> = all.iter().map(Case::row).collect();
+    rows.dedup();
+    // The name of one row is also a word in others: `hold` is a mode of `partition`.
+    let row = words.first().filter(|word| rows.contains(&word.as_str()));
+    let is_wanted = |case: &&Case| case.matches(words) && row.is_none_or(|row| row == case.row());
+    let cases: Vec<_> = all.iter().filter(is_wanted).collect();
     if cases.is_empty() {
-        let mut rows: Vec<_> = all
-            .iter()
-            .filter_map(|case| case.name().split(' ').next())
-            .collect();
-        rows.dedup();
         bail!(
             "no case has the words {words:?}; the rows are {} (and trace, with --trace)",
             rows.join(", ")

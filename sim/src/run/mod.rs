@@ -162,6 +162,8 @@ impl<F: FnMut(&Decided<'_>)> Run<'_, '_, F> {
             charges: &charges,
             hold,
         });
+        self.recorder
+            .arrive(self.simulation, arrival, pending.central());
         let submitted = self.cluster.submit(arrival.node, &asks, hold);
         drop((asks, charges));
         match submitted {

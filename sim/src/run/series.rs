@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Decided;
 use crate::check::{Checker, Durations, Nanos, PolicyRules, RuleId, Spread, Tally, nanos};
-use crate::{Cluster, Simulation};
+use crate::{Arrival, Cluster, Simulation};
 
 pub(super) const SAMPLES: u64 = 400;
 
@@ -32,7 +32,7 @@ pub struct Series {
 pub struct Sample {
     /// When the step ends.
     pub time: Duration,
-    /// The requests decided, over all keys.
+    /// The requests of all keys: offered when they arrive, and admitted when they are decided.
     pub all: Tally,
     /// The tokens of the watched key.
     pub key: Tally,
@@ -41,7 +41,7 @@ pub struct Sample {
     /// Each node's view of the watched key less its true level, in tokens; `None` for a node
     /// that is down or paused.
     pub drift: Vec<Option<f64>>,
-    /// How many of the requests had waited.
+    /// How many of the requests decided had waited.
     pub waits: u64,
     /// The longest of those waits.
     pub longest_wait: Duration,
@@ -114,19 +114,34 @@ impl Recorder {
         self.next
     }
 
+    /// What a request costs the watched key.
+    #[inline]
+    fn watched_cost(&self, simulation: &Simulation, arrival: &Arrival) -> u64 {
+        let charges = simulation.charges(arrival);
+        let watched = charges
+            .filter(|&(policy, key, _)| policy == self.series.policy && key == self.series.key);
+        watched.fold(0, |sum, (.., cost)| sum.saturating_add(cost))
+    }
+
+    #[inline]
+    pub fn arrive(&mut self, simulation: &Simulation, arrival: &Arrival, central: bool) {
+        let cost = self.watched_cost(simulation, arrival);
+        self.current.all.add(1, false, central);
+        self.current.key.add(cost, false, central);
+    }
+
     #[inline]
     pub fn record(&mut self, simulation: &Simulation, decided: &Decided<'_>) {
-        let sample = &mut self.current;
-        sample.all.add(1, decided.allowed, decided.central);
-        for (policy, key, cost) in simulation.charges(decided.arrival) {
-            if policy == self.series.policy && key == self.series.key {
-                sample.key.add(cost, decided.allowed, decided.central);
-                if decided.allowed {
-                    self.spends.truncate(SPENDS_KEPT - 1);
-                    self.spends.push_front((decided.decided, cost));
-                }
+        if decided.allowed {
+            let cost = self.watched_cost(simulation, decided.arrival);
+            self.current.all.admitted += 1;
+            self.current.key.admitted = self.current.key.admitted.saturating_add(cost);
+            if cost > 0 {
+                self.spends.truncate(SPENDS_KEPT - 1);
+                self.spends.push_front((decided.decided, cost));
             }
         }
+        let sample = &mut self.current;
         if decided.decided > decided.arrival.time {
             sample.waits += 1;
             sample.longest_wait = sample.longest_wait.max(decided.waited());

@@ -22,7 +22,10 @@ pub struct Summary {
     pub duration: f64,
     /// The size of the fleet.
     pub nodes: usize,
+    // The headlines of `measures`, for readers of the JSON.
     within_bound: bool,
+    overshoot: f64,
+    shortfall: f64,
     /// What the checker measured.
     #[serde(flatten)]
     pub measures: Report,
@@ -133,6 +136,8 @@ impl Summary {
             duration: run.as_secs_f64(),
             nodes,
             within_bound: measures.within_bound(),
+            overshoot: measures.overshoot(),
+            shortfall: measures.shortfall(),
             measures,
             bound,
             drift,

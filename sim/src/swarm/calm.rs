@@ -126,8 +126,10 @@ impl Probe<'_, '_> {
         let window = self.simulation.settings.drift_window;
         // No loan fits in a wait, or in a fixed window, that is shorter than a round trip.
         let spec = self.policy.spec();
-        let is_brief = spec.algorithm == Algorithm::FixedWindow && spec.limit.period < window;
-        if spec.max_wait.0 < window * 3 / 10 || is_brief {
+        let is_fixed = spec.algorithm == Algorithm::FixedWindow;
+        let is_brief =
+            spec.max_wait.0 < window * 3 / 10 || (is_fixed && spec.limit.period < window);
+        if is_brief || (is_fixed && self.booted_skewed()) {
             return Ok(());
         }
         let burst = self.policy.quota().burst();
@@ -150,6 +152,21 @@ impl Probe<'_, '_> {
             }
         }
         Ok(())
+    }
+
+    /// Whether a node anchored its fixed windows to a wrong wall clock. It then cannot borrow,
+    /// since a loan is void in any window but its own.
+    fn booted_skewed(&self) -> bool {
+        let faults = &self.simulation.faults;
+        faults
+            .skews
+            .iter()
+            .filter(|skew| skew.offset != 0)
+            .any(|skew| {
+                let outages = skew.nodes.iter().flat_map(|&node| &faults.outages[node]);
+                let mut boots = outages.map(|outage| outage.during.until).chain([0]);
+                boots.any(|boot| skew.during.contains(boot))
+            })
     }
 
     /// Every node has heard of that spend.

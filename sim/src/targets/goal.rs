@@ -213,6 +213,9 @@ impl Watch {
 
     fn recovery(&self) -> f64 {
         let furthest = self.records.last().map_or(0, |record| record.1);
+        if furthest <= self.noise {
+            return 0.0;
+        }
         let reached = self
             .records
             .iter()

@@ -1,7 +1,9 @@
 //! The accuracy and cost that Driftgate aims for, as scenarios that anyone can run.
 
+mod accuracy;
+mod cost;
 mod goal;
-mod rows;
+mod table;
 
 use std::fmt;
 use std::sync::Arc;
@@ -46,7 +48,7 @@ impl Default for Options {
 impl Options {
     /// Every case of every row.
     pub fn cases(&self) -> Result<Vec<Case>, ScenarioError> {
-        rows::all(self)
+        table::all(self)
     }
 }
 
@@ -62,6 +64,11 @@ impl Case {
     /// Its words: the row, the variant, the limit and the kind of arrivals.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The first of them.
+    pub fn row(&self) -> &str {
+        self.name.split(' ').next().unwrap_or_default()
     }
 
     /// Whether its name has every one of these words.
