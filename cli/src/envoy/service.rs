@@ -248,7 +248,7 @@ fn max_wait(headers: &HeaderMap) -> Duration {
             count.parse::<u64>().ok()?.saturating_mul(nanos),
         ))
     };
-    // Envoy's own gRPC client states its deadline only in this header.
+    // Envoy's router also states the deadline in a header of its own.
     let envoy = || {
         Some(Duration::from_millis(
             text("x-envoy-expected-rq-timeout-ms")?.parse().ok()?,

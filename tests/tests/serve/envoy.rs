@@ -1,5 +1,6 @@
 //! The rate limit service, through a gRPC client.
 
+use std::io::Read;
 use std::net::SocketAddr;
 use std::process::Command;
 
@@ -220,6 +221,38 @@ fn an_empty_or_oversized_call_is_an_error() {
         assert!(service.try_ask(1, &descriptors).is_err());
     }
     assert_eq!(service.ask(1, &[alice()]), (true, vec![9]));
+}
+
+#[test]
+fn a_call_whose_message_never_arrives_is_ended() {
+    let service = Service::start();
+    let frame = |kind: u8, flags: u8, stream: u8, payload: &[u8]| {
+        [
+            &[0, 0, payload.len() as u8, kind, flags, 0, 0, 0, stream],
+            payload,
+        ]
+        .concat()
+    };
+    let path = b"/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+    // In HPACK: POST, http, and the path as a literal.
+    let head = [&[0x83, 0x86, 0x04, path.len() as u8], &path[..]].concat();
+    let preface = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec();
+    let (settings, headers, end_of_headers, end_of_stream) = (4, 1, 4, 1);
+    let start = [
+        preface,
+        frame(settings, 0, 0, &[]),
+        frame(headers, end_of_headers, 1, &head),
+    ];
+    let mut stream = send_raw(service.address, &start.concat());
+
+    assert_eq!(service.ask(1, &[alice()]), (true, vec![9]));
+    let mut frame = [0; 9];
+    while frame[3] != headers {
+        stream.read_exact(&mut frame).unwrap();
+        let mut payload = vec![0; u16::from_be_bytes([frame[1], frame[2]]).into()];
+        stream.read_exact(&mut payload).unwrap();
+    }
+    assert_ne!(frame[4] & end_of_stream, 0);
 }
 
 #[test]

@@ -229,8 +229,13 @@ fn charges_by_size(kind: Kind, fleet: &Fleet) {
 fn fails_as_chosen(kind: Kind, edit: Option<(&str, &str)>) {
     let (application, nobody) = (Application::start(), free_address());
     let closed = Gateway::start(kind, nobody, application.address, &[]).get("/api/a");
+    let status = if matches!(kind, Kind::Caddy | Kind::Haproxy) {
+        503
+    } else {
+        500
+    };
     assert!(
-        closed.status >= 500 && application.served() == 0,
+        closed.status == status && application.served() == 0,
         "{closed:?}"
     );
     if let Some(edit) = edit {
