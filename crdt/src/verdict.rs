@@ -86,6 +86,7 @@ pub struct Verdict {
 
 impl Verdict {
     /// A verdict that consulted no bucket.
+    #[inline]
     pub(crate) fn outright(scale: Scale, refusal: Option<Refusal>) -> Self {
         Self {
             deficit: Grains::ZERO,

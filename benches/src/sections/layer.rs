@@ -20,7 +20,7 @@ use crate::support::table::{Table, nanos, ratio};
 use crate::support::timing::median;
 
 const BATCH: u32 = 64;
-const BATCHES: u32 = 100;
+const BATCHES: u32 = 16;
 
 /// No client reaches it, and its numbers are as long as an everyday limit's.
 const LIMIT: &str = "9000/min";
@@ -59,7 +59,7 @@ pub fn run(options: &Options) {
 
     // The cases take turns, so that a noisy moment falls on all of them.
     let mut times = vec![Vec::new(); cases.len()];
-    for _ in 0..options.pick(101, 301) {
+    for _ in 0..options.pick(301, 1001) {
         for ((_, round), times) in cases.iter_mut().zip(&mut times) {
             times.push(round());
         }

@@ -52,7 +52,7 @@ pub(crate) struct PolicyTag(pub(crate) u32);
 pub(crate) struct Tier(u32);
 
 impl Tier {
-    const USUAL: Self = Self(0);
+    pub(crate) const USUAL: Self = Self(0);
 }
 
 /// The keys that do not have their policy's usual quota. `None` is an exemption.

@@ -125,7 +125,8 @@ impl Table {
             shard.sweep_soon(place);
             (from, done) = (place, done + 1);
             if done % KEYS_PER_LOCK == 0 {
-                parking_lot::MutexGuard::bump(&mut shard);
+                drop(shard);
+                shard = self.lock_for_upkeep(number.into(), now);
             }
         }
         done
@@ -139,7 +140,7 @@ impl Table {
         mut read: impl FnMut(&Bucket<'_>) -> bool,
     ) -> Option<Cursor> {
         self.shards.get(cursor.shard())?;
-        let mut shard = self.lock(cursor.shard(), now);
+        let mut shard = self.lock_for_upkeep(cursor.shard(), now);
         let end = cursor.below.min(shard.slab.len());
         let start = end.saturating_sub(KEYS_PER_LOCK as u32);
         let last = (start..end)
@@ -156,9 +157,11 @@ impl Table {
         cursor: Cursor,
         keep_counters: bool,
     ) -> Option<Cursor> {
-        let below = self
-            .lock(cursor.shard(), now)
-            .sweep(&self.common, cursor.below, keep_counters);
+        let below = self.lock_for_upkeep(cursor.shard(), now).sweep(
+            &self.common,
+            cursor.below,
+            keep_counters,
+        );
         self.next(cursor, below)
     }
 

@@ -15,7 +15,7 @@ use crate::verdict::{MOMENT, Refusal, Verdict};
 
 /// A key with this many strikes is being hammered, and its checks do not queue.
 const HAMMERED: u8 = 4;
-const MOST_STRIKES: u8 = 32;
+pub(super) const MOST_STRIKES: u8 = 32;
 
 /// Nobody can tell when a permit will be dropped, so this is only advice.
 const PERMIT_RETRY: Duration = Duration::from_secs(1);
@@ -83,7 +83,7 @@ impl Bucket<'_> {
     /// Gives back the tokens whose window or lease has ended.
     #[inline(always)]
     pub(super) fn catch_up(&mut self) {
-        if self.entry.more.is_some() {
+        if self.entry.more.as_ref().is_some_and(|more| !more.is_idle()) {
             self.catch_up_more();
         }
     }
@@ -147,7 +147,7 @@ impl Bucket<'_> {
     }
 
     #[inline(always)]
-    fn is_recent(&self) -> bool {
+    pub(super) fn is_recent(&self) -> bool {
         self.entry.touched.age_nanos(self.now) < MOMENT.as_nanos() as u64
     }
 
@@ -161,13 +161,16 @@ impl Bucket<'_> {
                 .is_some_and(|pool| pool.valid_until != Instant::MAX),
             _ if self.is_hammered() => false,
             Assessment::Refuse(Refusal::Exhausted) if self.quota.algorithm().is_bucket() => {
-                let step = self
-                    .quota
-                    .refill(Part::WHOLE, COARSE_STEP.as_nanos() as u64);
-                self.view_deficit() + self.quota.cost(cost) <= self.quota.full + step
+                self.is_nearly_refilled(self.view_deficit() + self.quota.cost(cost))
             }
             _ => true,
         }
+    }
+
+    /// Whether one step of the coarse clock would bring `deficit` within the burst.
+    #[inline(always)]
+    pub(super) fn is_nearly_refilled(&self, deficit: Grains) -> bool {
+        deficit <= self.quota.full + self.quota.refill(Part::WHOLE, nanos(COARSE_STEP))
     }
 
     /// Admits a request. `claim` makes it a permit or a reservation.

@@ -50,19 +50,50 @@ impl Entry {
         Self {
             key: CompactString::new(key),
             policy,
+            tier,
+            share,
+            touched: Tick::of(now),
+            unsent_since: Tick::of(now),
+            ..Self::vacant()
+        }
+    }
+
+    /// What fills a place that no key has.
+    pub(super) const fn vacant() -> Self {
+        Self {
+            key: CompactString::const_new(""),
+            policy: PolicyId(0),
             marks: 0,
             strikes: 0,
-            tier,
+            tier: Tier::USUAL,
             view: Grains::ZERO,
             hand: Grains::ZERO,
             more: None,
-            share,
-            touched: Tick::of(now),
+            share: Part::ZERO,
+            touched: Tick(0),
             unsent: 0,
-            unsent_since: Tick::of(now),
+            unsent_since: Tick(0),
             refusals: 0,
             counter: GCounter::Empty,
         }
+    }
+
+    /// Compares keys of the usual lengths in two overlapping loads, without a call.
+    #[inline(always)]
+    pub(super) fn is(&self, policy: PolicyId, key: &str) -> bool {
+        #[inline(always)]
+        fn ends<const N: usize>(text: &[u8]) -> Option<(&[u8; N], &[u8; N])> {
+            text.first_chunk().zip(text.last_chunk())
+        }
+        let (own, key) = (self.key.as_bytes(), key.as_bytes());
+        self.policy == policy
+            && own.len() == key.len()
+            && match key.len() {
+                4..8 => ends::<4>(own) == ends(key),
+                8..=16 => ends::<8>(own) == ends(key),
+                17..=32 => ends::<16>(own) == ends(key),
+                _ => own == key,
+            }
     }
 
     /// Whether a loan, waiter, permit or reservation depends on the entry.
@@ -70,6 +101,13 @@ impl Entry {
         self.more
             .as_ref()
             .is_some_and(|more| more.pool.is_some() || !more.claims.is_empty())
+    }
+
+    /// Whether it has a loan, which only the fine clock can tell to be still good.
+    #[inline]
+    pub(super) fn has_borrowed(&self) -> bool {
+        let pool = self.more.as_ref().and_then(|more| more.pool.as_ref());
+        pool.is_some_and(|pool| pool.valid_until != Instant::MAX)
     }
 
     /// How many keys it counts as: a long key takes the memory of several.
@@ -93,6 +131,17 @@ pub(super) struct More {
     pub(super) hand_ledger: Ledger,
     /// When the permits that some other node last reported must all have ended.
     pub(super) permits_end: Option<Instant>,
+}
+
+impl More {
+    /// Whether it has nothing that time could bring back.
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.claims.is_empty()
+            && self.permits_end.is_none()
+            && self.view_ledger.end().is_none()
+            && self.hand_ledger.end().is_none()
+    }
 }
 
 /// Work that the request path leaves for the engine.

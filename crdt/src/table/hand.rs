@@ -98,6 +98,9 @@ impl Bucket<'_> {
     pub(crate) fn close_pool(&mut self) {
         let pool = self.entry.more.as_mut().and_then(|more| more.pool.take());
         debug_assert!(pool.is_none_or(|pool| pool.lent.plus(pool.borrowed) == Slice::EMPTY));
+        self.entry
+            .more
+            .take_if(|more| more.is_idle() && more.spill.is_none());
     }
 
     pub(crate) fn share(&self) -> Part {

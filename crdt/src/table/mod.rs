@@ -5,7 +5,10 @@ mod bucket;
 mod claims;
 mod entry;
 mod hand;
+mod index;
 mod ledger;
+mod lock;
+mod plain;
 mod rebase;
 mod report;
 mod shard;
@@ -23,16 +26,18 @@ use std::sync::atomic::{AtomicI64, AtomicUsize};
 
 use foldhash::SharedSeed;
 use hashbrown::HashMap;
-use parking_lot::{Mutex, MutexGuard, RwLock};
+use parking_lot::RwLock;
 use smallvec::SmallVec;
 
 pub(crate) use access::Cursor;
 pub(crate) use bucket::{Assessment, Bucket, Turn};
 pub(crate) use entry::Mark;
 pub(crate) use hand::Slice;
+use lock::{Guard, Lock};
 pub use report::{KeyReport, PolicyCounts, RefusedKey, SavedKey, TableStats};
 use shard::{Common, Padded, Shard};
 use signals::Signals;
+use slab::Place;
 pub(crate) use snapshot::Level;
 pub(crate) use terms::{Rule, Terms};
 pub(crate) use view::Arrival;
@@ -43,7 +48,7 @@ use crate::time::{Clock, Instant};
 use crate::verdict::{Charge, Claim, Verdict, Verdicts};
 
 /// A full shard is rehashed in well under a millisecond.
-const KEYS_PER_SHARD: usize = 8192;
+const KEYS_PER_SHARD: usize = 16_384;
 const MOST_SHARDS: usize = 16_384;
 
 /// The policies in force, and the id that each name has ever had.
@@ -58,7 +63,7 @@ pub(crate) struct Registry {
 /// A check of a known key takes one lock, allocates nothing and sends nothing.
 pub struct Table {
     /// A power of two of them.
-    shards: Box<[Padded<Mutex<Shard>>]>,
+    shards: Box<[Lock<Shard>]>,
     common: Common,
     pub(crate) registry: RwLock<Registry>,
 }
@@ -88,12 +93,12 @@ impl Table {
         let mut rng = fastrand::Rng::with_seed(seed);
         let seeds = (rng.u64(..), SharedSeed::from_u64(rng.u64(..)));
         let shard = |number| {
-            Padded(Mutex::new(Shard::new(
+            Lock::new(Shard::new(
                 number as u16,
                 Arc::clone(terms),
                 seed.rotate_left(32),
                 now,
-            )))
+            ))
         };
         Self {
             shards: (0..count).map(shard).collect(),
@@ -135,8 +140,15 @@ impl Table {
     }
 
     #[inline(always)]
-    fn lock(&self, shard: usize, now: Instant) -> MutexGuard<'_, Shard> {
-        let mut shard = self.shards[shard].0.lock();
+    fn lock(&self, shard: usize, now: Instant) -> Guard<'_, Shard> {
+        let mut shard = self.shards[shard].lock();
+        shard.advance(now);
+        shard
+    }
+
+    /// Like [`Self::lock`], for the engine's long walks.
+    fn lock_for_upkeep(&self, shard: usize, now: Instant) -> Guard<'_, Shard> {
+        let mut shard = self.shards[shard].lock_after_waiters();
         shard.advance(now);
         shard
     }
@@ -151,10 +163,38 @@ impl Table {
         key: &str,
         cost: u64,
     ) -> Option<Verdict> {
-        let now = clock.coarse();
+        // In this order the processor works the hash out while it reads the clock.
         let hash = self.common.hash(policy, key);
+        let now = clock.coarse();
         let mut shard = self.lock(self.shard_of(hash), now);
-        match shard.place(&self.common, hash, policy, key) {
+        let place = shard.find(hash, policy, key);
+        if let Some(verdict) =
+            place.and_then(|place| shard.check_plain(&self.common, policy, place, cost))
+        {
+            return Some(verdict);
+        }
+        let charge = Charge {
+            policy,
+            key,
+            cost,
+            reserve: false,
+        };
+        self.check_any(shard, clock, hash, place, &charge)
+    }
+
+    /// The rest of [`Self::try_check`]: new keys, and keys that are not plain.
+    #[inline(never)]
+    fn check_any(
+        &self,
+        mut shard: Guard<'_, Shard>,
+        clock: &impl Clock,
+        hash: u64,
+        place: Option<Place>,
+        &Charge {
+            policy, key, cost, ..
+        }: &Charge<'_>,
+    ) -> Option<Verdict> {
+        match place.or_else(|| shard.insert(&self.common, hash, policy, key)) {
             Some(place) => shard.check(&self.common, clock, place, cost),
             None => Some(shard.outright(policy, key)),
         }
@@ -247,7 +287,7 @@ impl Table {
             .iter()
             .any(|assessment| matches!(assessment, Assessment::Refuse(_)));
         let conclude = |((charge, &hash), assessment): ((&Charge<'_>, &u64), Assessment)| {
-            let shard: &mut MutexGuard<'_, Shard> = &mut shards[held(hash)];
+            let shard: &mut Guard<'_, Shard> = &mut shards[held(hash)];
             let assessment = if refused && assessment == Assessment::Short {
                 Assessment::Admit
             } else {

@@ -125,7 +125,7 @@ impl Table {
         let mut totals = vec![[0; 2]; policies.len()];
         let mut evictions = 0;
         for shard in &self.shards {
-            let shard = shard.0.lock();
+            let shard = shard.lock();
             evictions += shard.stats.evictions;
             for (total, counts) in totals.iter_mut().zip(&shard.stats.decisions) {
                 *total = [total[0] + counts[0], total[1] + counts[1]];
@@ -155,7 +155,7 @@ impl Table {
     pub fn refused_most(&self, count: usize) -> Vec<RefusedKey> {
         let mut found = Vec::new();
         for shard in &self.shards {
-            let shard = shard.0.lock();
+            let shard = shard.lock();
             let mut places = shard.stats.loudest.to_vec();
             places.retain(|&place| place < shard.slab.len());
             places.sort_unstable();

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use foldhash::SharedSeed;
 use foldhash::quality::FoldHasher;
-use hashbrown::HashTable;
 
 use super::bucket::{Assessment, Bucket, Turn};
 use super::entry::{Entry, Mark};
+use super::index::Index;
 use super::signals::Signals;
 use super::slab::{Place, Slab};
 use super::stats::Stats;
@@ -83,9 +83,9 @@ pub(super) struct Time {
 
 #[repr(C)]
 pub(super) struct Shard {
-    pub(super) time: Time,
-    pub(super) index: HashTable<Place>,
     pub(super) terms: Arc<Terms>,
+    pub(super) time: Time,
+    pub(super) index: Index,
     pub(super) slab: Slab,
     pub(super) stats: Stats,
     /// The marks for which the shard is listed in the signals.
@@ -100,7 +100,7 @@ impl Shard {
     pub(super) fn new(number: u16, terms: Arc<Terms>, seed: u64, now: Instant) -> Self {
         Self {
             time: Time { now, unix: 0 },
-            index: HashTable::new(),
+            index: Index::of(std::iter::empty()),
             terms,
             slab: Slab::default(),
             stats: Stats::default(),
@@ -119,11 +119,11 @@ impl Shard {
 
     #[inline(always)]
     pub(super) fn find(&self, hash: u64, policy: PolicyId, key: &str) -> Option<Place> {
-        let same = |&place: &Place| {
-            let entry = self.slab.get(place);
-            entry.policy == policy && entry.key.as_bytes() == key.as_bytes()
-        };
-        self.index.find(hash, same).copied()
+        self.index.find(
+            hash,
+            #[inline(always)]
+            |place| self.slab.get(place).is(policy, key),
+        )
     }
 
     /// The key's place, made if need be; `None` for a key that has no bucket.
@@ -152,10 +152,11 @@ impl Shard {
             self.make_room(common);
         }
         self.stats.cover(policy);
+        if self.index.is_full() {
+            self.reindex(common);
+        }
         let place = self.slab.push(entry);
-        let slab = &self.slab;
-        let rehash = |&place: &Place| common.hash(slab.get(place).policy, &slab.get(place).key);
-        self.index.insert_unique(hash, place, rehash);
+        self.index.insert(hash, place);
         self.sweep_soon(place);
         Some(place)
     }
@@ -191,21 +192,22 @@ impl Shard {
         Verdict::outright(rule.policy.quota().scale, refusal)
     }
 
+    #[inline]
+    fn hash_at(&self, common: &Common, place: Place) -> u64 {
+        let entry = self.slab.get(place);
+        common.hash(entry.policy, &entry.key)
+    }
+
+    /// Builds the index again, at the size that suits the keys that there are now.
+    pub(super) fn reindex(&mut self, common: &Common) {
+        self.index = Index::of((0..self.slab.len()).map(|place| self.hash_at(common, place)));
+    }
+
     pub(super) fn remove(&mut self, common: &Common, place: Place) {
-        let hash_at =
-            |slab: &Slab, place| common.hash(slab.get(place).policy, &slab.get(place).key);
         let last = self.slab.len() - 1;
-        if let Ok(found) = self
-            .index
-            .find_entry(hash_at(&self.slab, place), |&at| at == place)
-        {
-            found.remove();
-        }
-        if let Some(moved) = self
-            .index
-            .find_mut(hash_at(&self.slab, last), |&at| at == last)
-        {
-            *moved = place;
+        self.index.remove(self.hash_at(common, place), place);
+        if place < last {
+            self.index.repoint(self.hash_at(common, last), last, place);
         }
         let entry = self.slab.swap_remove(place);
         if place < last && self.slab.get(place).marks != 0 {
@@ -245,7 +247,7 @@ impl Shard {
     }
 
     #[inline(never)]
-    fn signal(&mut self, common: &Common, place: Place, marks: u8) {
+    pub(super) fn signal(&mut self, common: &Common, place: Place, marks: u8) {
         self.slab.note_marks(place, marks);
         let new = marks & !self.signalled;
         self.signalled |= marks;
@@ -276,21 +278,27 @@ impl Shard {
         place: Place,
         cost: u64,
     ) -> Option<Verdict> {
+        let entry = self.slab.get(place);
+        let policy = entry.policy;
+        let quota = self
+            .terms
+            .rule(policy)
+            .map(|rule| rule.policy.tier(entry.tier));
+        let fine = entry.has_borrowed() || quota.is_some_and(|quota| quota.needs_fine_clock);
+        if fine {
+            self.advance(clock.fine());
+        }
         let quick = self.visit(common, place, |bucket| {
-            let plain = !bucket.quota.needs_fine_clock
-                && bucket.quota.algorithm() != Algorithm::Concurrency;
-            let assessment = bucket.assess(cost, Turn::Arriving);
-            match assessment {
-                _ if !plain || bucket.is_doubtful(assessment, cost) => None,
-                Assessment::Admit => Some((bucket.admit(cost, None), bucket.entry.policy)),
-                Assessment::Refuse(refusal) => {
-                    Some((bucket.refuse(cost, refusal), bucket.entry.policy))
-                }
+            let is_permit = bucket.quota.algorithm() == Algorithm::Concurrency;
+            match bucket.assess(cost, Turn::Arriving) {
+                assessment if is_permit || (!fine && bucket.is_doubtful(assessment, cost)) => None,
+                Assessment::Admit => Some(bucket.admit(cost, None)),
+                Assessment::Refuse(refusal) => Some(bucket.refuse(cost, refusal)),
                 Assessment::Short => None,
             }
         });
         match quick {
-            Some((verdict, policy)) => {
+            Some(verdict) => {
                 self.count(place, policy, verdict.is_allowed());
                 Some(verdict)
             }

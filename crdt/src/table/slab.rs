@@ -20,12 +20,15 @@ struct Notes {
 }
 
 #[derive(Default)]
+#[repr(C)]
 pub(super) struct Slab {
-    chunks: Vec<Vec<Entry>>,
+    /// Entries past `len` are vacant.
+    chunks: Vec<Box<[Entry; CHUNK]>>,
     notes: Vec<Notes>,
     len: u32,
 }
 
+#[inline]
 fn split(place: Place) -> (usize, usize) {
     (place as usize / CHUNK, place as usize % CHUNK)
 }
@@ -50,13 +53,14 @@ impl Slab {
     pub(super) fn push(&mut self, entry: Entry) -> Place {
         let (chunk, _) = split(self.len);
         if chunk == self.chunks.len() {
-            self.chunks.push(Vec::with_capacity(CHUNK));
+            self.chunks
+                .push(Box::new([const { Entry::vacant() }; CHUNK]));
             self.notes.push(Notes {
                 marked: Default::default(),
                 sweep_at: Instant::MAX,
             });
         }
-        self.chunks[chunk].push(entry);
+        *self.get_mut(self.len) = entry;
         self.len += 1;
         self.len - 1
     }
@@ -64,12 +68,10 @@ impl Slab {
     /// Removes an entry. The last one takes its place.
     pub(super) fn swap_remove(&mut self, place: Place) -> Entry {
         self.len -= 1;
-        let (chunk, _) = split(self.len);
+        let (chunk, offset) = split(self.len);
         let sweep_at = self.notes[chunk].sweep_at;
-        let mut entry = self.chunks[chunk]
-            .pop()
-            .expect("the last chunk is never empty");
-        if self.chunks[chunk].is_empty() {
+        let mut entry = std::mem::replace(self.get_mut(self.len), Entry::vacant());
+        if offset == 0 {
             self.chunks.pop();
             self.notes.pop();
         }
@@ -100,10 +102,7 @@ impl Slab {
             while *marked != 0 {
                 let offset = marked.trailing_zeros() as usize;
                 *marked &= *marked - 1;
-                if self.chunks[chunk]
-                    .get(offset)
-                    .is_some_and(|entry| entry.marks & mark.bit() != 0)
-                {
+                if self.chunks[chunk][offset].marks & mark.bit() != 0 {
                     return Some((chunk * CHUNK + offset) as Place);
                 }
             }
@@ -129,7 +128,7 @@ impl Slab {
             .rposition(|notes| notes.sweep_at <= now)?;
         self.notes[chunk].sweep_at = Instant::MAX;
         let first = (chunk * CHUNK) as Place;
-        Some(first..first + self.chunks[chunk].len() as Place)
+        Some(first..self.len.min(first + CHUNK as Place))
     }
 
     pub(super) fn next_sweep(&self) -> Instant {

@@ -1,5 +1,7 @@
 //! What a shard counts for status and metrics, under the lock that a check holds anyway.
 
+use smallvec::SmallVec;
+
 use super::slab::{Place, Slab};
 use crate::ids::PolicyId;
 
@@ -7,9 +9,10 @@ use crate::ids::PolicyId;
 const LOUDEST: usize = 10;
 
 #[derive(Default)]
+#[repr(C)]
 pub(super) struct Stats {
-    /// Refused and allowed checks, by policy.
-    pub(super) decisions: Vec<[u64; 2]>,
+    /// Refused and allowed checks, by policy. The first few lie beside the lock.
+    pub(super) decisions: SmallVec<[[u64; 2]; 3]>,
     /// Places of keys that are refused often. One that has moved is found again at its next
     /// refusals.
     pub(super) loudest: [Place; LOUDEST],
@@ -28,7 +31,7 @@ impl Stats {
 
     #[inline(always)]
     pub(super) fn count(&mut self, policy: PolicyId, allowed: bool) {
-        self.decisions[policy.index()][usize::from(allowed)] += 1;
+        self.decisions.as_mut_slice()[policy.index()][usize::from(allowed)] += 1;
     }
 
     #[inline(always)]

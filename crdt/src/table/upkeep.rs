@@ -86,10 +86,8 @@ impl Shard {
     }
 
     fn shrink(&mut self, common: &Common) {
-        if self.index.len() < self.index.capacity() / 4 {
-            let slab = &self.slab;
-            self.index
-                .shrink_to_fit(|&place| common.hash(slab.get(place).policy, &slab.get(place).key));
+        if self.index.is_oversized(self.slab.len() as usize) {
+            self.reindex(common);
             self.slab.shrink();
         }
     }
