@@ -23,6 +23,7 @@ struct Notes {
 #[repr(C)]
 pub(super) struct Slab {
     /// Entries past `len` are vacant.
+    #[expect(clippy::vec_box, reason = "growing must not move the entries")]
     chunks: Vec<Box<[Entry; CHUNK]>>,
     notes: Vec<Notes>,
     len: u32,
