@@ -140,6 +140,14 @@ impl Meter {
         }
     }
 
+    /// Like [`Self::used`], but with all of a bucket's debt.
+    pub fn owed(&self, rule: &Exact, now: Nanos, wall: Nanos) -> Units {
+        match self {
+            Self::Bucket { raw, .. } => (raw.last.end - rule.refill(now)).max(0),
+            _ => self.used(rule, now, wall),
+        }
+    }
+
     /// Whether no interval that begins before `horizon` can be the worst of a later admission.
     pub fn is_spent(&mut self, rule: &Exact, horizon: Nanos) -> bool {
         match self {

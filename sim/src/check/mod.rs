@@ -253,6 +253,14 @@ impl Checker {
         exact.tokens((exact.units(exact.burst) - used).max(-exact.overshoot))
     }
 
+    /// What the worst interval of a key that ends `now` admitted beyond its refill. This is what
+    /// the bound limits, so no debt is forgiven.
+    pub(crate) fn in_use(&self, rule: RuleId, key: &str, now: Duration) -> f64 {
+        let (exact, now) = (&self.rules[rule.0], nanos(now));
+        let owed = |slot| self.keys[slot].meter.owed(exact, now, self.epoch.saturating_add(now));
+        exact.tokens(self.keys.find(rule, key).map_or(0, owed))
+    }
+
     /// How many keys the checker holds in memory.
     pub fn keys_held(&self) -> usize {
         self.keys.len()

@@ -106,7 +106,7 @@ impl<'a> Charts<'a> {
         let used: Vec<_> = self
             .samples
             .iter()
-            .map(|sample| (self.x(sample.time), burst - sample.level))
+            .map(|sample| (self.x(sample.time), sample.in_use))
             .collect();
         // A term counts for the intervals that touch it, and none begins before the key was last full.
         let mut last_full = Duration::ZERO;
@@ -118,7 +118,7 @@ impl<'a> Charts<'a> {
             let tokens = burst
                 + rule.overshoot
                 + terms.map(|term| rule.worth(term, sample.time)).sum::<f64>();
-            if sample.level >= burst {
+            if sample.in_use == 0.0 {
                 last_full = sample.time;
             }
             (self.x(sample.time), tokens)
@@ -128,21 +128,20 @@ impl<'a> Charts<'a> {
                 .iter()
                 .map(|point| point.1)
                 .fold(burst + rule.overshoot, f64::max);
+        // Drawn along the top, a higher bound would pass for a lower one.
+        let bound = bound.map(|(x, tokens)| (x, if tokens > cap { f64::NAN } else { tokens }));
         let lines = vec![
             Line::new("in use", Colour::BLUE, Stroke::Bold, used),
             self.level("burst", Colour::BLACK, burst),
             Line::new(
-                "bound: burst + overshoot + what faults may add",
+                "bound: burst + overshoot + what faults may add (where it fits the chart)",
                 Colour::RED,
                 Stroke::Thin,
                 bound,
             ),
         ];
         let subtitle = "Tokens of that key admitted and not yet come back. What lies above the burst is overshoot.";
-        Chart {
-            y_cap: Some(cap),
-            ..self.chart("Admitted against the bound", subtitle, 200.0, lines)
-        }
+        self.chart("Admitted against the bound", subtitle, 200.0, lines)
     }
 
     fn drift(&self) -> Chart {

@@ -38,6 +38,8 @@ pub struct Sample {
     pub key: Tally,
     /// The true level of the watched key.
     pub level: f64,
+    /// Its tokens admitted and not yet come back, however far beyond the burst.
+    pub in_use: f64,
     /// Each node's view of the watched key less its true level, in tokens; `None` for a node
     /// that is down or paused.
     pub drift: Vec<Option<f64>>,
@@ -160,6 +162,7 @@ impl Recorder {
         let sample = Sample {
             time,
             level: level.unwrap_or_default(),
+in_use: self.rule.map_or(0.0, |rule| checker.in_use(rule, key, time)),
             drift: (0..self.nodes).map(drift).collect(),
             messages: sent.messages - self.sent.0,
             bytes: sent.bytes - self.sent.1,
