@@ -44,10 +44,20 @@ fn names_stay_text_and_keys_stay_out() {
 
 #[test]
 fn the_tokens_in_use_reach_the_overshoot_of_a_long_split() {
-    let summary = Simulation::new(&Scenario::open("partition").unwrap()).unwrap().run();
-    let most = summary.series.samples.iter().map(|sample| sample.in_use).fold(0.0, f64::max);
+    let summary = Simulation::new(&Scenario::open("partition").unwrap())
+        .unwrap()
+        .run();
+    let most = summary
+        .series
+        .samples
+        .iter()
+        .map(|sample| sample.in_use)
+        .fold(0.0, f64::max);
     let excess = summary.measures.rules[0].worst.as_ref().unwrap().excess;
-    assert!(excess > 100.0 && most > excess, "{most} in use, {excess} too many");
+    assert!(
+        excess > 100.0 && most > excess,
+        "{most} in use, {excess} too many"
+    );
 }
 
 #[test]

@@ -257,7 +257,11 @@ impl Checker {
     /// the bound limits, so no debt is forgiven.
     pub(crate) fn in_use(&self, rule: RuleId, key: &str, now: Duration) -> f64 {
         let (exact, now) = (&self.rules[rule.0], nanos(now));
-        let owed = |slot| self.keys[slot].meter.owed(exact, now, self.epoch.saturating_add(now));
+        let owed = |slot| {
+            self.keys[slot]
+                .meter
+                .owed(exact, now, self.epoch.saturating_add(now))
+        };
         exact.tokens(self.keys.find(rule, key).map_or(0, owed))
     }
 

@@ -162,7 +162,9 @@ impl Recorder {
         let sample = Sample {
             time,
             level: level.unwrap_or_default(),
-in_use: self.rule.map_or(0.0, |rule| checker.in_use(rule, key, time)),
+            in_use: self
+                .rule
+                .map_or(0.0, |rule| checker.in_use(rule, key, time)),
             drift: (0..self.nodes).map(drift).collect(),
             messages: sent.messages - self.sent.0,
             bytes: sent.bytes - self.sent.1,
