@@ -151,7 +151,10 @@ fn nodes_that_start_apart_do_not_multiply_the_limit() {
     let admitted = [0, 1].map(|node| cluster.admitted(node, "k", 100));
     assert_eq!(admitted, [30, 60]);
     cluster.cut.clear();
-    cluster.start(2);
+    let now = cluster.now;
+    cluster
+        .engine(0)
+        .discover(now, driftgate_crdt::NodeId::of("n1"));
     cluster.run(secs(5.0));
     assert_eq!(cluster.admitted(2, "k", 100), 0);
     assert_eq!(cluster.admitted(2, "other", 100), 90);
@@ -213,8 +216,8 @@ fn a_reset_on_one_node_reaches_them_all() {
 
 #[test]
 fn a_key_that_uses_under_a_third_of_a_share_takes_no_loan() {
-    let mut cluster = Cluster::of(3, "limit = '90/h'; overshoot = 0");
-    assert_eq!(cluster.admitted(0, "k", 10), 10);
+    let mut cluster = Cluster::of(3, "limit = '90/h'");
+    assert_eq!(cluster.admitted(0, "k", 11), 11);
     cluster.run(secs(5.0));
     let now = cluster.now;
     assert_eq!(cluster.engine(0).status(now).loan_totals.asked, 0);

@@ -15,6 +15,9 @@ use crate::settings::{MAX_MEMBERS, OnPartition, Settings};
 use crate::time::Instant;
 use crate::wire::{CensusNews, Hello, Message, Vote};
 
+/// How long finding a peer and shaking hands can take, however short the drift window.
+const LEAST_DISCOVERY: Duration = Duration::from_secs(1);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
     /// It has no record in the census, and borrows. It takes a seat once it has the view, and not
@@ -493,6 +496,11 @@ impl Engine {
         events.into_iter().for_each(|event| self.announce(event));
     }
 
+    /// When the node stops waiting for the members that it expects.
+    fn gives_up_at(&self) -> Instant {
+        self.membership.started + self.settings.drift_window.max(LEAST_DISCOVERY) * 3
+    }
+
     fn step_phase(&mut self) {
         let (now, window) = (self.now, self.settings.drift_window);
         match self.membership.phase {
@@ -517,7 +525,12 @@ impl Engine {
                 };
                 let prepared = self.peers.up(now).all(told)
                     && (self.sync.has_view || self.peers.up(now).next().is_none());
-                if earliest <= now && prepared {
+                // Nor may it start on its own while those that it expects may yet be found.
+                let met = 1 + self.peers.up(now).count();
+                let complete = self.membership.formed || met >= self.membership.expected.max(2);
+                let alone = self.membership.expected == 1
+                    && self.membership.started + LEAST_DISCOVERY <= now;
+                if earliest <= now && prepared && (complete || alone || self.gives_up_at() <= now) {
                     self.sync.has_view = true;
                     self.membership.phase = Phase::Seated;
                     self.publish(false);
@@ -662,8 +675,8 @@ impl Engine {
             self.announce(Event::SharesDealt { members: seats });
         }
 
+        let gives_up = self.gives_up_at() + self.settings.drift_window;
         let membership = &mut self.membership;
-        let gives_up = membership.started + self.settings.drift_window * 5;
         let joined = membership.agreement.is_agreed()
             && membership.unseen == 0
             && self.sharing.fits_at() != Instant::MAX;

@@ -218,6 +218,7 @@ impl Engine {
             } => self.take_renew(from, receipt.run, &report, round, urgent),
             Message::Grant(grant) => self.take_grant(receipt.run, &grant),
             Message::Recall { desk, needy } => self.take_recall(desk, needy),
+            Message::Restocked { desk, spare } => self.take_restocked(from, desk, spare.amount()),
             Message::Fetch(fetch) => self.take_fetch(from, fetch),
             Message::Page(page) => self.take_page(from, page, receipt.delay),
         }

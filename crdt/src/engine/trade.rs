@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::membership::Phase;
 use super::{Engine, WORK_PER_STEP};
+use crate::amount::Amount;
 use crate::ids::{Name, NodeId, Run};
 use crate::loans::{Context, Desk, DeskId, lender_term};
 use crate::peers::Haste;
@@ -120,7 +121,7 @@ impl Engine {
         self.peers.send(
             from,
             Message::Grant(grant),
-            Haste::now_if(ask.need.is_urgent()),
+            Haste::now_if(ask.need.is_urgent() || grant.slice.rate.0 > 0),
         );
     }
 
@@ -164,6 +165,13 @@ impl Engine {
             desk.take_grant(bucket, cx, run, grant)
         });
         self.desks.wake(grant.loan.desk, self.now);
+    }
+
+    pub(super) fn take_restocked(&mut self, from: NodeId, id: DeskId, spare: Amount) {
+        if let Some(desk) = self.desks.get_mut(id).filter(|desk| !desk.queue.is_empty()) {
+            desk.take_restocked(from, spare, self.now);
+            self.desks.wake(id, self.now);
+        }
     }
 
     pub(super) fn take_recall(&mut self, id: DeskId, needy: NodeId) {

@@ -119,6 +119,8 @@ impl Engine {
                     }
                     desk.queue.push_back((ticket, cost));
                     bucket.open_pool().waiting += cost;
+                    // It is counted again when it is decided: demand that waits is worth overrating.
+                    bucket.note_demand(cost);
                 });
                 queued.is_some()
             });

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use hashbrown::HashMap;
 
-use super::desk::Desk;
+use super::desk::{Desk, DeskId};
 use super::outlook::Outlook;
 use super::{Context, lender_term};
 use crate::amount::{Amount, Grains, Part};
@@ -37,6 +37,8 @@ struct Lent {
 pub(super) struct Lending {
     loans: Vec<Lent>,
     last_recall: Option<Instant>,
+    /// Desks whose checks may still be waiting after this one ran out, and until when.
+    suitors: Vec<(NodeId, DeskId, Instant)>,
 }
 
 impl Lending {
@@ -154,6 +156,10 @@ impl Desk {
         let outlook = self.outlook(bucket, cx);
         let spare = self.spare(bucket, &outlook, ask.need, borrower < cx.peers.own);
         let mut slice = ask.want.at_most(spare);
+        let drained = slice.room < ask.want.room && !matches!(ask.need, Need::Level { .. });
+        if drained {
+            self.stance.courted_until = cx.now + cx.farthest + cx.peers.pacer.beat() * 2;
+        }
         if let Need::Now { lacking } = ask.need {
             // With one holder, a part of what is lacking helps nobody and keeps it from others.
             if bucket.share() == Part::WHOLE && slice.room < lacking {
@@ -161,6 +167,14 @@ impl Desk {
             }
             if slice.room < lacking {
                 self.recall(cx, borrower);
+            }
+            self.lending.suitors.retain(|suitor| suitor.0 != borrower);
+            if slice.room < ask.want.room {
+                self.lending.suitors.push((
+                    borrower,
+                    ask.loan.desk,
+                    cx.now + bucket.quota.max_wait,
+                ));
             }
         }
         if slice != Slice::EMPTY {
@@ -181,7 +195,8 @@ impl Desk {
             });
             cx.totals.lent += 1;
             if ask.dependent {
-                self.demand.add(slice.room.tokens().min(outlook.share));
+                self.demand
+                    .add(1, slice.room.tokens().min(outlook.share), cx.now);
             }
         }
         self.grant(bucket, &outlook, ask.loan, 0, slice)
@@ -227,17 +242,65 @@ impl Desk {
             Need::Now { .. } => outlook.waiting,
             Need::Soon { .. } => outlook.waiting + outlook.ahead,
             Need::Level { fill } => {
-                outlook.waiting + outlook.ahead.max(fill.fraction() * outlook.share)
+                outlook.waiting
+                    + outlook
+                        .drain
+                        .min(outlook.ahead)
+                        .max(fill.fraction() * outlook.share)
             }
         };
         Slice {
             room: (on_hand - Amount::about(kept))
                 .min(bucket.quota.amount(room))
                 .max(Amount::ZERO),
-            rate: (bucket.rate() - outlook.wanted_rate)
+            rate: (bucket.rate() - rate_to_keep(bucket, outlook))
                 .min(rate)
                 .max(Part::ZERO),
         }
+    }
+
+    /// Tells the nodes that were turned down when there is something to lend again. Says whether
+    /// one is so near that spare tokens reach it sooner from here than by way of their lenders.
+    pub(super) fn call_suitors(
+        &mut self,
+        bucket: &Bucket<'_>,
+        cx: &mut Context<'_>,
+        outlook: &Outlook,
+    ) -> bool {
+        self.lending.suitors.retain(|suitor| suitor.2 > cx.now);
+        let round_trip = |node| cx.peers.get(node).and_then(|link| link.round_trip());
+        let nearest = self
+            .lending
+            .suitors
+            .iter()
+            .filter_map(|suitor| round_trip(suitor.0))
+            .min();
+        let spare = self
+            .spare(
+                bucket,
+                outlook,
+                Need::Now {
+                    lacking: Amount::ZERO,
+                },
+                false,
+            )
+            .room;
+        let Some(nearest) = nearest.filter(|_| outlook.on_hand - outlook.waiting >= 0.5) else {
+            return false;
+        };
+        if spare.tokens() >= 0.5 {
+            for (node, desk, _) in self.lending.suitors.drain(..) {
+                cx.peers.send(
+                    node,
+                    Message::Restocked {
+                        desk,
+                        spare: Sixteenths::of(spare),
+                    },
+                    Haste::Now,
+                );
+            }
+        }
+        nearest < cx.farthest / 8
     }
 
     /// Asks borrowers that have had room for a while to give back what they can spare.
@@ -321,6 +384,7 @@ impl Desk {
         round: u32,
     ) -> Grant {
         let outlook = self.outlook(bucket, cx);
+        let short = rate_to_keep(bucket, &outlook) - bucket.rate();
         let renewable = |loan: &&mut Lent| {
             (loan.run, loan.id) == (run, id) && !loan.ended && loan.era == bucket.era()
         };
@@ -335,8 +399,7 @@ impl Desk {
         };
         // All of it stays counted until the borrower reports that it has given some up.
         loan.ends = end_of_term(bucket, cx);
-        let short = outlook.wanted_rate - bucket.rate();
-        let reclaimed = if short.0 > bucket.share().0 / 8 {
+        let reclaimed = if short.0 > bucket.share().0 / 4 {
             short.min(loan.slice.rate)
         } else {
             Part::ZERO
@@ -347,4 +410,11 @@ impl Desk {
         };
         self.grant(bucket, &outlook, id, round, keep)
     }
+}
+
+/// The refill not to lend: what the demand here needs, and at least a quarter. A share that is
+/// low does not take its refill back, because refill that changes hands is lost on the way; it
+/// is levelled with tokens instead.
+fn rate_to_keep(bucket: &Bucket<'_>, outlook: &Outlook) -> Part {
+    Part(bucket.share().0 / 4).max(outlook.wanted_rate)
 }

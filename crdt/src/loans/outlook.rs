@@ -8,53 +8,96 @@ use crate::table::Bucket;
 use crate::time::Instant;
 
 /// How much more refill than its demand a node wants, to absorb the demand's noise.
-const HEADROOM: f64 = 1.2;
+const HEADROOM: f64 = 1.25;
+/// About how many checks the demand is averaged over.
+const MEMORY: f64 = 48.0;
+/// A gap in which this many checks were due is not chance.
+const GONE_AFTER: f64 = 8.0;
 /// How many standard deviations of Poisson demand the tokens fetched ahead cover.
 const DEVIATIONS: f64 = 2.5;
 
-/// A fading average of the tokens asked of this node.
-pub(super) struct Demand {
+/// Checks and their tokens over seconds, all fading.
+#[derive(Clone, Copy, Default)]
+struct Average {
+    checks: f64,
     tokens: f64,
     seconds: f64,
+}
+
+impl Average {
+    fn add(&mut self, more: Self, memory: f64) {
+        let fade = memory / (memory + more.seconds);
+        self.checks = (self.checks + more.checks) * fade;
+        self.tokens = (self.tokens + more.tokens) * fade;
+        self.seconds = (self.seconds + more.seconds) * fade;
+    }
+
+    /// A burst of one instant counts as spread over a little time.
+    fn span(self, window: f64) -> f64 {
+        self.seconds.max(window * 0.075)
+    }
+}
+
+/// What is asked of this node: an average that is long enough to be steady, and starts again
+/// when the traffic changes by more than chance would.
+pub(super) struct Demand {
+    long: Average,
+    short: Average,
+    unsampled: Average,
     updated: Instant,
     /// When tokens were last asked for.
     pub(super) last: Option<Instant>,
-    unsampled: f64,
 }
 
 impl Demand {
     pub(super) fn new(now: Instant) -> Self {
+        let none = Average::default();
         Self {
-            tokens: 0.0,
-            seconds: 0.0,
+            long: none,
+            short: none,
+            unsampled: none,
             updated: now,
             last: None,
-            unsampled: 0.0,
         }
     }
 
-    pub(super) fn add(&mut self, tokens: f64) {
-        self.unsampled += tokens;
+    pub(super) fn add(&mut self, checks: u32, tokens: f64, at: Instant) {
+        self.last = self.last.max(Some(at));
+        self.unsampled.checks += f64::from(checks);
+        self.unsampled.tokens += tokens;
     }
 
-    /// Tokens a second, averaged over about `memory` seconds.
-    fn sample(&mut self, now: Instant, memory: f64) -> f64 {
-        let elapsed = now.since(self.updated).as_secs_f64();
-        let rate = |demand: &Self| demand.tokens / demand.seconds.max(memory / 4.0);
-        if self.unsampled > 0.0 {
-            self.last = Some(now);
-        } else if self
-            .last
-            .is_some_and(|last| rate(self) * now.since(last).as_secs_f64() > 8.0)
-        {
-            // No chance gap is this long: the traffic has gone elsewhere.
-            (self.tokens, self.seconds) = (0.0, 0.0);
+    /// When a gap in the traffic will have become too long for chance.
+    pub(super) fn gone_at(&self, window: f64) -> Instant {
+        let gap = (GONE_AFTER * self.long.span(window) / self.long.checks).max(window / 16.0);
+        self.last
+            .zip(std::time::Duration::try_from_secs_f64(gap).ok())
+            .map_or(Instant::MAX, |(last, gap)| last + gap)
+    }
+
+    fn sample(&mut self, now: Instant, window: f64) -> Average {
+        let mut sample = std::mem::take(&mut self.unsampled);
+        sample.seconds = now
+            .since(std::mem::replace(&mut self.updated, now))
+            .as_secs_f64();
+        let pace = self.long.checks / self.long.span(window);
+        if pace == 0.0 || self.gone_at(window) <= now {
+            // The traffic has yet to come, or has gone elsewhere.
+            (self.long, self.short, sample.seconds) = Default::default();
+            if pace > 0.0 {
+                sample = Average::default();
+            }
         }
-        let fade = memory / (memory + elapsed);
-        self.tokens = (self.tokens + std::mem::take(&mut self.unsampled)) * fade;
-        self.seconds = (self.seconds + elapsed) * fade;
-        self.updated = now;
-        rate(self)
+
+        let memory = MEMORY * self.long.seconds / self.long.checks.max(1.0);
+        self.long
+            .add(sample, memory.clamp(window * 0.3, window * 3.0));
+        self.short.add(sample, window * 0.1);
+        let expected = pace * self.short.span(window);
+        if self.short.checks > expected + 4.0 * expected.sqrt() + 2.0 {
+            self.long = self.short;
+        }
+        self.long
     }
 }
 
@@ -70,10 +113,12 @@ pub(super) struct Outlook {
     /// The key's whole rate.
     pub(super) rate: f64,
     pub(super) demand: f64,
-    /// The tokens that the demand estimate rests on.
+    /// The checks that the demand estimate rests on.
     pub(super) evidence: f64,
     /// The tokens to have on hand, so that no check waits while more are fetched.
     pub(super) ahead: f64,
+    /// How much of that is for demand beyond the refill here, not for chance.
+    pub(super) drain: f64,
     pub(super) wanted_rate: Part,
 }
 
@@ -81,17 +126,17 @@ impl Desk {
     pub(super) fn outlook(&mut self, bucket: &mut Bucket<'_>, cx: &Context<'_>) -> Outlook {
         let quota = bucket.quota;
         let pool = bucket.open_pool();
-        self.demand.add(std::mem::take(&mut pool.demand) as f64);
+        let (checks, tokens) = std::mem::take(&mut pool.demand);
+        if checks > 0 {
+            self.demand.add(checks, tokens as f64, pool.last_check);
+        }
         let waiting = pool.waiting as f64;
 
         let window = cx.drift_window().as_secs_f64();
         let rate = quota.limit().per_second();
-        let memory = if rate > 0.0 {
-            (24.0 / rate).clamp(window * 0.3, window * 3.0)
-        } else {
-            window
-        };
-        let asked = self.demand.sample(cx.now, memory);
+        let average = self.demand.sample(cx.now, window);
+        let asked = average.tokens / average.span(window);
+        let cost = average.tokens / average.checks.max(1.0);
         let demand = if rate > 0.0 { asked.min(rate) } else { asked };
 
         let on_hand = quota.tokens(bucket.on_hand());
@@ -109,8 +154,15 @@ impl Desk {
             _ => rate * bucket.rate().fraction(),
         };
         let reach = (cx.farthest + cx.peers.pacer.beat()).as_secs_f64();
-        let steady = self.demand.tokens >= 4.0 && self.stance.frugal_until <= cx.now;
-        let wanted = (demand - inflow).max(0.0) * reach + DEVIATIONS * (demand * reach).sqrt();
+        let steady = average.checks >= 4.0 && self.stance.frugal_until <= cx.now;
+        let drain = (demand - inflow).max(0.0) * reach;
+        // A node that has borrowed refill must stay short of full, or it would spill that.
+        let deviations = if bucket.rate() > bucket.share() {
+            1.0
+        } else {
+            DEVIATIONS
+        };
+        let wanted = drain + deviations * (demand * reach * cost).sqrt();
         // Tokens fetched ahead are kept from everyone else, so a node takes only its part of them.
         let part = if rate > 0.0 { demand / rate } else { 0.25 };
         let ahead = if steady {
@@ -119,13 +171,12 @@ impl Desk {
             0.0
         };
 
-        let catch_up = (share * fill - on_hand.min(share)) / window;
         let wanted_rate = if quota.algorithm().is_bucket() && rate > 0.0 {
-            Part::about((HEADROOM * demand + catch_up) / rate)
+            Part::about(HEADROOM * demand / rate)
         } else {
             Part::ZERO
         };
-        let evidence = self.demand.tokens;
+        let evidence = average.checks;
         Outlook {
             on_hand,
             waiting,
@@ -136,6 +187,7 @@ impl Desk {
             demand,
             evidence,
             ahead,
+            drain,
             wanted_rate,
         }
     }

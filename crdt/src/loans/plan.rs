@@ -19,6 +19,8 @@ use crate::wire::Need;
 const LEAST_LENT_REFILL: f64 = 2.0;
 /// The tokens fetched ahead are topped up when they fall to this part.
 const TOP_UP_AT: f64 = 0.7;
+/// With no overshoot to absorb an imbalance, shares are levelled to within this many tokens in all.
+const LEAST_IMBALANCE: f64 = 1.0 / 32.0;
 
 /// What a desk remembers from one review to the next.
 #[derive(Default)]
@@ -31,6 +33,10 @@ pub(super) struct Stance {
     wish: (f64, Instant),
     /// The share has been more than a third empty, and is kept level while its traffic lasts.
     levelling: bool,
+    /// Another node is gathering tokens, and would miss those that levelling had under way.
+    pub(super) courted_until: Instant,
+    /// A neighbour wants the surplus, which it gets through this node's own share.
+    relaying_until: Instant,
     /// The node gets its tokens from the holders' refill, not from refill of its own.
     pub(super) dependent: bool,
 }
@@ -57,6 +63,11 @@ impl Desk {
         self.stance.yields |= needy < cx.peers.own;
     }
 
+    /// Notes that a lender has `spare` tokens again.
+    pub(crate) fn take_restocked(&mut self, lender: NodeId, spare: Amount, now: Instant) {
+        self.sources.restocked(lender, spare, now);
+    }
+
     /// Gives back what is not needed, asks for what is, and renews the rest.
     pub(crate) fn review(&mut self, bucket: &mut Bucket<'_>, cx: &mut Context<'_>) -> Review {
         self.chase(cx);
@@ -78,6 +89,9 @@ impl Desk {
             && outlook.level < head + 1.0;
         let wanted_rate = self.rate_to_have(bucket, cx, &outlook);
         self.stance.dependent = bucket.share() == Part::ZERO && wanted_rate == Part::ZERO;
+        if self.call_suitors(bucket, cx, &outlook) {
+            self.stance.relaying_until = cx.now + cx.farthest / 4;
+        }
         self.give_back(bucket, cx, &outlook, wanted_rate, yields);
         outlook.on_hand = bucket.quota.tokens(bucket.on_hand());
 
@@ -86,7 +100,11 @@ impl Desk {
         if outlook.waiting > outlook.on_hand {
             let own = bucket.time_on_hand(bucket.quota.cost(head as u64));
             let offers = self.offers(bucket, cx, &outlook);
-            unaided = offers.is_empty().then_some(own);
+            // What this node has lent may come back, or be reported spent.
+            let cut_off = offers.is_empty()
+                && (self.sources.has_any() || outlook.share == 0.0)
+                && self.lending.count() == 0;
+            unaided = cut_off.then_some(own);
             let retry = if yields {
                 cx.now + cx.farthest + cx.peers.pacer.beat() / 8
             } else {
@@ -98,20 +116,29 @@ impl Desk {
             self.recall(cx, cx.peers.own);
         } else {
             self.top_up(bucket, cx, &outlook);
-            self.level(bucket, cx, &outlook);
+            if wanted_rate == Part::ZERO {
+                self.level(bucket, cx, &outlook);
+            }
         }
         self.ask_for_refill(bucket, cx, &outlook, wanted_rate);
         self.renew_loans(bucket, cx);
         self.set_alarms(bucket, &outlook);
 
-        let active = self
-            .demand
-            .last
-            .is_some_and(|last| cx.now < last + cx.drift_window());
+        let courted = self.stance.levelling
+            && (self.stance.courted_until > cx.now
+                || (self.lending.count() > 0 && bucket.hand_deficit() > Grains::ZERO));
+        let active = courted
+            || self
+                .demand
+                .last
+                .is_some_and(|last| cx.now < last + cx.drift_window());
         if active || !self.borrowing.is_empty() || !self.queue.is_empty() {
             next = next
                 .min(self.borrowing.next_due())
                 .min(cx.peers.pacer.next_beat(cx.now));
+        }
+        if self.borrowing.count() > 0 && outlook.ahead > 0.0 {
+            next = next.min(self.demand.gone_at(cx.drift_window().as_secs_f64()));
         }
         next = next.min(self.lending.next_due(cx).unwrap_or(Instant::MAX));
         if next == Instant::MAX {
@@ -178,20 +205,16 @@ impl Desk {
             return;
         };
         let quota = bucket.quota;
-        let held = match quota.algorithm() {
-            Algorithm::Concurrency => bucket.hand_deficit(),
-            // Handing back spent room costs a message's delay, which matters in a short window.
-            Algorithm::SlidingWindow
-                if bucket.claimed() > Grains::ZERO || quota.period() <= cx.drift_window() * 10 =>
-            {
-                bucket.hand_deficit()
-            }
-            _ => bucket.claimed().min(bucket.hand_deficit()),
-        };
-        let tokens = if yields {
-            0.0
-        } else {
-            outlook.waiting + outlook.ahead
+        let held = held_room(bucket, cx);
+        // Lent tokens bring their own room, so empty room is of use only to refill.
+        let refill = outlook.rate * bucket.rate().fraction() * cx.drift_window().as_secs_f64();
+        let usable = outlook.on_hand.max(0.0) + refill;
+        let head = self.queue.front().map_or(0.0, |&(_, cost)| cost as f64);
+        let wanted = outlook.waiting.min(outlook.on_hand.max(head)) + outlook.ahead;
+        let tokens = match () {
+            _ if yields => 0.0,
+            _ if self.stance.relaying_until > cx.now => outlook.on_hand.max(wanted.min(usable)),
+            _ => wanted.min(usable),
         };
         let needed = quota.grains(Amount::about(tokens)) + held;
         let mut room = quota
@@ -204,7 +227,7 @@ impl Desk {
         let mut rate = (bucket.rate() - wanted_rate)
             .min(borrowed.rate)
             .max(Part::ZERO);
-        if rate < borrowed.rate && rate.0 < (wanted_rate.0 / 6).max(self.sources.share.0 / 2) {
+        if rate < borrowed.rate && rate.0 < wanted_rate.0 / 4 + self.sources.share.0 / 2 {
             rate = Part::ZERO;
         }
         // Tokens that others may be waiting for go back at once.
@@ -212,7 +235,11 @@ impl Desk {
             outlook.level < 2.0 * self.share_room(bucket) || self.stance.frugal_until > cx.now;
         let with_tokens =
             bucket.on_hand() >= bucket.room() - quota.grains(room) - held + quota.token;
-        let haste = Haste::now_if(yields || (scarce && with_tokens));
+        // So does much room of a fast key: until it is back, its lender has nowhere to refill.
+        let blocking = (bucket.is_fast() && room.tokens() > self.share_room(bucket) / 2.0)
+            || outlook.waiting > 0.0
+            || rate > Part::ZERO;
+        let haste = Haste::now_if(yields || blocking || (scarce && with_tokens));
         self.release(bucket, cx, Slice { room, rate }, held, haste);
     }
 
@@ -298,12 +325,13 @@ impl Desk {
     /// Fetches ahead, from the nearest holders.
     fn top_up(&mut self, bucket: &Bucket<'_>, cx: &mut Context<'_>, outlook: &Outlook) {
         let spare = outlook.on_hand - outlook.waiting;
-        let coming = self.expected(|_| true);
+        // Levelling comes from afar and in no hurry, so it is not counted on.
+        let coming = self.expected(|need| !matches!(need, Need::Level { .. }));
         if spare + coming >= outlook.ahead * TOP_UP_AT {
             return;
         }
         let mut missing = outlook.ahead - spare - coming;
-        let pressed = spare < outlook.ahead / 2.0 && !bucket.is_hammered();
+        let pressed = spare < outlook.ahead / 2.0 + outlook.drain && !bucket.is_hammered();
         let need = Need::Soon { pressed };
         for offer in self.offers(bucket, cx, outlook) {
             let tokens = offer.tokens.min(missing);
@@ -339,19 +367,30 @@ impl Desk {
         {
             return;
         }
-        let deficit = bucket.quota.tokens(bucket.hand_deficit());
-        self.stance.levelling |= deficit > outlook.share / 3.0;
+
+        self.stance.levelling |= bucket
+            .pool()
+            .is_some_and(|pool| pool.lent.rate > Part::ZERO)
+            || bucket.hand_deficit() > bucket.quota.quiet_deficit(bucket.share());
         let own = outlook.on_hand
             + self.expected(|_| true)
             + bucket.pool().map_or(0.0, |pool| pool.lent.room.tokens());
         let mut gap = outlook.share * outlook.fill - own;
-        let refill = outlook.rate * bucket.rate().fraction() * cx.drift_window().as_secs_f64();
-        let tolerated = bucket.quota.overshoot() * bucket.share().fraction();
-        if !self.stance.levelling || gap <= tolerated.max(refill).max(0.5) {
+        let refill = (outlook.rate * bucket.rate().fraction() - outlook.demand)
+            * cx.drift_window().as_secs_f64();
+        let tolerated =
+            (bucket.quota.overshoot() / 2.0).max(LEAST_IMBALANCE) * bucket.share().fraction();
+        if !self.stance.levelling
+            || self.stance.courted_until > cx.now
+            || gap <= tolerated.max(refill)
+        {
             return;
         }
         let mut offers = self.offers(bucket, cx, outlook);
-        offers.retain(|offer| offer.responsive && offer.rest_until <= cx.now);
+        // The view can be above what the shares really have, so only fuller ones are asked.
+        offers.retain(|offer| {
+            offer.responsive && offer.rest_until <= cx.now && offer.tokens > own + tolerated
+        });
         offers.sort_by(|a, b| b.tokens.total_cmp(&a.tokens));
         let each = (gap / offers.len().max(1) as f64).max(tolerated.min(gap));
         let floor = (own + gap / 2.0)
@@ -396,21 +435,18 @@ impl Desk {
             .map(|pending| pending.ask.want.rate)
             .fold(Part::ZERO, |sum, rate| (sum + rate).min(Part::WHOLE));
         let mut missing = wanted - bucket.rate() - coming;
-        if missing.0
-            <= (wanted.0 / 16)
-                .max(self.sources.share.0 / 4)
-                .min(Part::WHOLE.0 / 32)
-        {
+        if missing.0 <= wanted.0 / 10 && wanted < Part::WHOLE || missing <= Part::ZERO {
             return;
         }
+        let pressed = missing.0 > wanted.0 / 2 && missing.0 > Part::WHOLE.0 / 4;
         for offer in self.offers(bucket, cx, outlook) {
-            let rate = offer.rate.min(missing + Part(self.sources.share.0 / 4));
-            if missing > Part::ZERO && offer.responsive && rate.0 > self.sources.share.0 / 8 {
+            let rate = offer.rate.min(missing + Part(self.sources.share.0 / 2));
+            if missing > Part::ZERO && offer.responsive && rate.0 > self.sources.share.0 / 4 {
                 let want = Slice {
                     room: Amount::ZERO,
                     rate,
                 };
-                let need = Need::Soon { pressed: false };
+                let need = Need::Soon { pressed };
                 self.ask(
                     bucket,
                     cx,
@@ -429,7 +465,10 @@ impl Desk {
     /// Tells the request path when not to leave the key until the next beat.
     fn set_alarms(&self, bucket: &mut Bucket<'_>, outlook: &Outlook) {
         let marks = [
-            outlook.share * 2.0 / 3.0,
+            outlook.share
+                - bucket
+                    .quota
+                    .tokens(bucket.quota.quiet_deficit(bucket.share())),
             outlook.ahead * TOP_UP_AT,
             outlook.on_hand / 2.0,
         ];
@@ -447,5 +486,24 @@ impl Desk {
         let returns_promptly = !self.borrowing.is_empty() && outlook.ahead == 0.0;
         let pool = bucket.open_pool();
         (pool.low_water, pool.returns_promptly) = (low_water, returns_promptly);
+    }
+}
+
+/// The empty room that must stay on this node, for tokens that will come back into it.
+fn held_room(bucket: &Bucket<'_>, cx: &Context<'_>) -> Grains {
+    let deficit = bucket.hand_deficit();
+    match bucket.quota.algorithm() {
+        Algorithm::Concurrency => deficit,
+        // A lender counts spent room for a whole window from when it hears of it. So only what
+        // was just spent is handed over, and in a short window, where even that shows, nothing.
+        Algorithm::SlidingWindow => {
+            let short = bucket.quota.period() <= cx.drift_window() * 10;
+            if short || bucket.claimed() > Grains::ZERO {
+                return deficit;
+            }
+            let older = bucket.spent_before(cx.now.before(cx.peers.pacer.beat() * 5 / 4));
+            older.min(bucket.unlent().0).max(Grains::ZERO)
+        }
+        _ => bucket.claimed().min(deficit),
     }
 }

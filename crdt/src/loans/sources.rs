@@ -10,8 +10,9 @@ use crate::ids::{Name, NodeId};
 use crate::time::Instant;
 use crate::wire::{Ask, Grant, Need};
 
-/// How long a holder that had nothing is left alone, the first time.
-const FIRST_REST: Duration = Duration::from_millis(16);
+/// A holder that runs out is left alone for a time that doubles, in this many steps, up to the
+/// drift window.
+const MOST_DOUBLINGS: u32 = 7;
 
 struct Source {
     node: NodeId,
@@ -66,6 +67,10 @@ impl Sources {
             })
             .collect();
         self.share = share;
+    }
+
+    pub(super) fn has_any(&self) -> bool {
+        !self.holders.is_empty()
     }
 
     /// The holders within reach, nearest first, and among the equally near the fullest first.
@@ -148,16 +153,24 @@ impl Sources {
             cx.now,
         ));
         let Some(ask) = ask else { return };
-        let enough = |got: i64, wanted: i64| got > 0 && got >= wanted / 4;
-        if grant.slice.room >= Amount::TOKEN
-            || enough(grant.slice.room.0, ask.want.room.0)
-            || enough(grant.slice.rate.0.into(), ask.want.rate.0.into())
-        {
-            (source.empty, source.rest_until) = (0, Instant::ZERO);
+        if grant.slice.room >= ask.want.room {
+            source.empty = 0;
         } else if source.rest_until <= cx.now {
-            source.rest_until =
-                cx.now + (FIRST_REST * (1 << source.empty.min(10))).min(cx.drift_window());
-            source.empty += 1;
+            // It has given all that it had, and asking at the speed of the network adds nothing.
+            let little = grant.slice.room.0 < ask.want.room.0 / 4;
+            source.empty = if little {
+                (source.empty + 1).min(MOST_DOUBLINGS)
+            } else {
+                0
+            };
+            source.rest_until = cx.now + cx.drift_window() / (1 << (MOST_DOUBLINGS - source.empty));
+        }
+    }
+
+    pub(super) fn restocked(&mut self, node: NodeId, spare: Amount, now: Instant) {
+        if let Some(source) = self.holders.iter_mut().find(|source| source.node == node) {
+            let rate = source.told.map_or(self.share, |told| told.1);
+            (source.told, source.rest_until) = (Some((spare.tokens(), rate, now)), now);
         }
     }
 

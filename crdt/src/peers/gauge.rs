@@ -6,6 +6,8 @@ use crate::time::Instant;
 
 /// Over about how many frames loss is averaged.
 const LOSS_MEMORY: f64 = 200.0;
+/// Well within the time in which stamps wrap.
+const LONGEST_REORDERING: Duration = Duration::from_secs(600);
 
 /// The round trip and the loss of one link.
 #[derive(Default)]
@@ -45,8 +47,13 @@ impl Gauge {
         let ahead = self
             .newest_serial
             .map_or(1, |newest| serial.wrapping_sub(newest) as i16);
-        // A serial far behind is a link that started again.
-        if !(-1000..=0).contains(&ahead) {
+        // The stamp tells, because serials start again when the peer makes a new link.
+        let later = |(known, at): (u32, Instant)| {
+            theirs.wrapping_sub(known) as i32 > 0 || now.since(at) > LONGEST_REORDERING
+        };
+        if self.stamp.is_none_or(later)
+            || (ahead > 0 && self.stamp.is_some_and(|(known, _)| known == theirs))
+        {
             self.newest_serial = Some(serial);
             self.stamp = Some((theirs, now));
             // A long run of losses is an outage, and says nothing of the next frame.

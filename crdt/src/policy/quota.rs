@@ -26,6 +26,8 @@ pub struct Quota {
     pub(crate) full: Grains,
     /// The room in one [`Part`] of burst + overshoot.
     part_room: Grains,
+    /// How much of that can be empty before a holder borrows.
+    part_quiet: Grains,
     /// The grains in one part of a token.
     grain: u64,
     /// The grains that one [`Part`] of the rate refills in a nanosecond; zero unless a bucket.
@@ -33,6 +35,8 @@ pub struct Quota {
     pub(crate) scale: Scale,
     /// The limit is so fast that a step of the coarse clock would show.
     pub(crate) needs_fine_clock: bool,
+    /// It is a bucket with next to no overshoot that can have several holders.
+    pub(crate) has_no_slack: bool,
     overshoot: Amount,
     pub(crate) max_wait: Duration,
     pub(crate) lease: Duration,
@@ -104,6 +108,14 @@ impl Quota {
         };
         let grain = scale.grain();
         let room = i128::from((Amount::whole(burst) + overshoot).0) * i128::from(grain);
+        // While a share is low and others are full, refill spills. The overshoot absorbs that up to
+        // four times its size: at the default, a third of the room. Windows have no refill to spill.
+        let absorbed = if algorithm.is_bucket() {
+            4 * i128::from(overshoot.0) * i128::from(grain)
+        } else {
+            room
+        };
+        let quiet = absorbed.min(room / 3);
         let cycle = match algorithm {
             Algorithm::Concurrency => policy.lease.0,
             Algorithm::FixedWindow | Algorithm::SlidingWindow => limit.period,
@@ -113,6 +125,7 @@ impl Quota {
             token: scale.grains(1),
             full: scale.grains(burst),
             part_room: Grains(room / i128::from(PARTS)),
+            part_quiet: Grains(quiet / i128::from(PARTS) + 1),
             grain,
             part_flow: if algorithm.is_bucket() {
                 limit.count
@@ -122,6 +135,9 @@ impl Quota {
             scale,
             // A leaky bucket's delays would show the steps, too.
             needs_fine_clock: cycle < COARSE_STEP * 40 || algorithm == Algorithm::LeakyBucket,
+            has_no_slack: algorithm.is_bucket()
+                && overshoot.0 < PARTS / 16
+                && burst >= 2 * LEAST_SHARE as u64,
             overshoot,
             max_wait: policy.max_wait.0,
             lease: policy.lease.0,
@@ -179,6 +195,12 @@ impl Quota {
     #[inline]
     pub(crate) fn room(&self, part: Part) -> Grains {
         Grains(self.part_room.0 * i128::from(part.0 as u32))
+    }
+
+    /// How much of a share of `part` a key can use without any loan.
+    #[inline]
+    pub(crate) fn quiet_deficit(&self, part: Part) -> Grains {
+        Grains(self.part_quiet.0 * i128::from(part.0 as u32))
     }
 
     /// What `part` of the rate refills in `nanos`.

@@ -176,7 +176,10 @@ impl Bucket<'_> {
     /// Admits a request. `claim` makes it a permit or a reservation.
     #[inline(always)]
     pub(super) fn admit(&mut self, cost: u64, claim: Option<NonZeroU64>) -> Verdict {
-        self.entry.strikes = self.entry.strikes.saturating_sub(1);
+        // Waiters are admitted in a rush when a loan comes, which says nothing of the client.
+        if self.entry.strikes > 0 && self.pool().is_none_or(|pool| pool.waiting == 0) {
+            self.entry.strikes -= 1;
+        }
         self.spend(cost);
         if let Some(id) = claim {
             self.open_claim(id, cost);
@@ -291,6 +294,9 @@ impl Bucket<'_> {
         }
         if refusal.is_some() {
             hammered = self.is_hammered();
+            if self.quota.has_no_slack && self.clustered {
+                wait = wait.max(self.levelling_margin(deficit, cost));
+            }
             if refusal == Some(Refusal::NotOnHand) {
                 wait = nanos(self.time_to_restock(cost));
             } else if hammered && self.quota.cost(cost) > self.on_hand() && self.clustered {
@@ -311,6 +317,21 @@ impl Bucket<'_> {
             exempt: false,
             hammered,
         }
+    }
+
+    /// The nanoseconds until `cost` fits with a little to spare. With no overshoot, the shares
+    /// together trail the view by what levelling tolerates.
+    #[cold]
+    fn levelling_margin(&self, deficit: Grains, cost: u64) -> u64 {
+        if self.entry.share == Part::WHOLE || cost > self.quota.scale.burst {
+            return 0;
+        }
+        let margin = Grains(self.quota.token.0 / 16);
+        nanos(
+            self.quota
+                .scale
+                .refill_time(deficit + self.quota.cost(cost) + margin - self.quota.full),
+        )
     }
 
     /// The nanoseconds until `cost` fits, and until everything has come back.

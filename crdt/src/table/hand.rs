@@ -64,8 +64,10 @@ pub(crate) struct Pool {
     pub(crate) low_water: Grains,
     /// The engine wants to know of tokens that are given back.
     pub(crate) returns_promptly: bool,
-    /// The tokens asked of this node since the engine last looked.
-    pub(crate) demand: u64,
+    /// The checks made here since the engine last looked, and their tokens.
+    pub(crate) demand: (u32, u64),
+    /// When the last of them was.
+    pub(crate) last_check: Instant,
     /// The cost of a check that was refused for want of tokens on hand since then.
     pub(crate) missed: u64,
 }
@@ -89,7 +91,8 @@ impl Bucket<'_> {
                 waiting: 0,
                 low_water: Grains::ZERO,
                 returns_promptly: false,
-                demand: 0,
+                demand: (0, 0),
+                last_check: Instant::ZERO,
                 missed: 0,
             })
         })
@@ -153,11 +156,14 @@ impl Bucket<'_> {
         self.room() - self.hand_deficit()
     }
 
-    /// A key that uses under a third of its share needs no attention.
+    /// Whether the engine should look at the key.
     #[inline(always)]
     pub(super) fn is_low(&self, deficit: Grains) -> bool {
         match self.pool() {
-            None => deficit + deficit + deficit > self.room() && self.entry.share != Part::WHOLE,
+            None => {
+                deficit > self.quota.quiet_deficit(self.entry.share)
+                    && self.entry.share != Part::WHOLE
+            }
             Some(pool) => pool.room - deficit < pool.low_water,
         }
     }
@@ -181,6 +187,19 @@ impl Bucket<'_> {
         }
     }
 
+    /// In a sliding window, how much of the hand's deficit was spent before `at`.
+    pub(crate) fn spent_before(&self, at: Instant) -> Grains {
+        let lines = self
+            .entry
+            .more
+            .iter()
+            .flat_map(|more| more.hand_ledger.iter());
+        lines
+            .take_while(|line| line.0 < at + self.quota.period())
+            .map(|line| line.1)
+            .sum()
+    }
+
     /// The cost of the open permits and reservations.
     pub(crate) fn claimed(&self) -> Grains {
         self.quota.cost(
@@ -196,9 +215,13 @@ impl Bucket<'_> {
         self.entry.more().claims.observe(Grains::ZERO);
     }
 
-    pub(super) fn note_demand(&mut self, cost: u64) {
+    pub(crate) fn note_demand(&mut self, cost: u64) {
         if let Some(pool) = self.entry.more.as_mut().and_then(|more| more.pool.as_mut()) {
-            pool.demand = pool.demand.saturating_add(cost);
+            pool.demand = (
+                pool.demand.0.saturating_add(1),
+                pool.demand.1.saturating_add(cost),
+            );
+            pool.last_check = self.now;
         }
     }
 

@@ -94,6 +94,11 @@ pub(crate) enum Message {
         desk: u32,
         needy: NodeId,
     },
+    /// A lender that ran out has tokens again.
+    Restocked {
+        desk: u32,
+        spare: Sixteenths,
+    },
     Fetch(Fetch),
     Page(Page),
 }
