@@ -107,7 +107,9 @@ impl Bucket<'_> {
 
     #[inline(always)]
     fn refuse_plain(&mut self, cost: u64, deficit: Grains, short: bool) -> Option<Verdict> {
-        if !self.is_hammered() && self.is_nearly_refilled(deficit + self.quota.cost(cost)) {
+        let doubtful =
+            !self.is_hammered() && self.is_nearly_refilled(deficit + self.quota.cost(cost));
+        if doubtful || (self.quota.has_no_slack && self.clustered) {
             return None;
         }
         let strikes = self.entry.strikes * u8::from(self.is_recent());
