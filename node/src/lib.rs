@@ -56,7 +56,3 @@ pub use limiter::Limiter;
 pub use node::Node;
 pub use reload::Reloaded;
 pub use status::{Degraded, KeyQuota, KeyStatus, Member, PolicyStatus, RefusedKey, Status};
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/configuration.md")]
-struct ConfigurationPage;

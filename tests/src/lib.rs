@@ -12,3 +12,13 @@ pub use host::{binary, free_address, free_port, wait_until};
 pub use relay::{Link, Relay};
 pub use rustix::process::Signal;
 pub use wall_clock::WallClock;
+
+/// The manual's examples run here, since a published crate cannot reach outside its own package.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../docs/configuration.md")]
+    struct Configuration;
+
+    #[doc = include_str!("../../docs/http.md")]
+    struct Http;
+}

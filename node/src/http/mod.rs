@@ -51,8 +51,3 @@ mod tests {
         }
     }
 }
-
-/// The manual's examples run as tests.
-#[cfg(all(doctest, feature = "client"))]
-#[doc = include_str!("../../../docs/http.md")]
-struct Manual;
