@@ -18,6 +18,8 @@ pub(super) struct Gossip {
     shards: Vec<(u16, Mark)>,
     /// When the spends that can wait must go.
     quiet_due: Option<Instant>,
+    /// A round costs a frame to every peer, so a large cluster leaves longer between them.
+    rested_at: Instant,
     /// Rises with each round, so that a key that is met again counts in a later epoch.
     epoch: u32,
 }
@@ -31,7 +33,7 @@ impl Engine {
             return self.now;
         }
         let news = if self.table.has_marked(Mark::News) {
-            self.peers.pacer.next_round()
+            self.peers.pacer.next_round().max(gossip.rested_at)
         } else {
             Instant::MAX
         };
@@ -85,8 +87,8 @@ impl Engine {
             );
         }
         let quiet = gossip.quiet_due.take_if(|due| *due <= now).is_some();
-        let news =
-            self.table.has_marked(Mark::News) && (quiet || self.peers.pacer.next_round() <= now);
+        let news = self.table.has_marked(Mark::News)
+            && (quiet || self.peers.pacer.next_round().max(gossip.rested_at) <= now);
         let mut shards = Vec::new();
         for (mark, due) in [(Mark::Unsent, quiet), (Mark::News, news)] {
             if due {
@@ -98,6 +100,8 @@ impl Engine {
         }
         if !gossip.shards.is_empty() {
             gossip.epoch = gossip.epoch.wrapping_add(1);
+            gossip.rested_at =
+                now + self.peers.pacer.beat() * (self.peers.len() as u32 / 32).min(4);
             self.peers.want_round();
         }
     }

@@ -395,7 +395,7 @@ impl Engine {
             return;
         }
         self.membership.review_at = Instant::MAX;
-        let peers = self.peers.iter().count() as u32;
+        let peers = self.peers.len() as u32;
         self.membership.rested_at = now
             + (Duration::from_micros(20) * peers * peers)
                 .clamp(Duration::from_millis(1), window / 8);

@@ -121,7 +121,7 @@ impl Engine {
         self.peers.send(
             from,
             Message::Grant(grant),
-            Haste::now_if(ask.need.is_urgent() || grant.slice.rate.0 > 0),
+            Haste::now_if(ask.urgent || grant.slice.rate.0 > 0),
         );
     }
 

@@ -87,6 +87,7 @@ impl Desk {
     ) {
         let ends = end_of_term(bucket, cx, cx.now);
         let beat = cx.peers.pacer.beat();
+        let haste = self.haste(cx, request.urgent);
         let Some(link) = cx.peers.get_mut(lender) else {
             return;
         };
@@ -101,9 +102,10 @@ impl Desk {
             },
             want: request.want,
             need: request.need,
+            urgent: haste == Haste::Now,
             dependent: self.stance.dependent,
         };
-        let unhurried = if request.need.is_urgent() {
+        let unhurried = if ask.urgent {
             Default::default()
         } else {
             beat * 2
@@ -111,11 +113,7 @@ impl Desk {
         let resend_at = cx.now + link.patience() + unhurried;
         link.asked.get_or_insert(cx.now + unhurried);
         let (run, expected) = (link.run, request.expected);
-        cx.peers.send(
-            lender,
-            Message::Ask(ask.clone()),
-            Haste::now_if(ask.need.is_urgent()),
-        );
+        cx.peers.send(lender, Message::Ask(ask.clone()), haste);
         cx.totals.asked += 1;
         self.borrowing.asks.push(Pending {
             lender,
@@ -428,6 +426,7 @@ impl Desk {
 pub(super) struct Request {
     pub(super) want: Slice,
     pub(super) need: Need,
+    pub(super) urgent: bool,
     /// The tokens to count on.
     pub(super) expected: f64,
 }

@@ -9,7 +9,7 @@ use super::outlook::Outlook;
 use super::{Context, lender_term};
 use crate::amount::{Amount, Grains, Part};
 use crate::ids::{NodeId, Run};
-use crate::peers::Haste;
+
 use crate::policy::Algorithm;
 use crate::table::{Bucket, Slice};
 use crate::time::{Instant, nanos};
@@ -161,8 +161,13 @@ impl Desk {
             self.stance.courted_until = cx.now + cx.farthest + cx.peers.pacer.beat() * 2;
         }
         if let Need::Now { lacking } = ask.need {
-            // With one holder, a part of what is lacking helps nobody and keeps it from others.
-            if bucket.share() == Part::WHOLE && slice.room < lacking {
+            // A part of what is lacking may be stranded there. It goes only if the rest can come
+            // from other holders, and it would not soon be spent here.
+            let busy = outlook.evidence >= 4.0
+                && outlook.demand > outlook.rate * bucket.share().fraction()
+                && self.queue.is_empty();
+            let scrap = slice.room < lacking.min(Amount::TOKEN) && busy && bucket.is_fast();
+            if scrap || (bucket.share() == Part::WHOLE && slice.room < lacking) {
                 slice.room = Amount::ZERO;
             }
             if slice.room < lacking {
@@ -240,7 +245,7 @@ impl Desk {
         let kept = match need {
             Need::Now { .. } if stuck && outranked => 0.0,
             Need::Now { .. } => outlook.waiting,
-            Need::Soon { .. } => outlook.waiting + outlook.ahead,
+            Need::Soon => outlook.waiting + outlook.ahead,
             Need::Level { fill } => {
                 outlook.waiting
                     + outlook
@@ -289,14 +294,15 @@ impl Desk {
             return false;
         };
         if spare.tokens() >= 0.5 {
-            for (node, desk, _) in self.lending.suitors.drain(..) {
+            for (node, desk, _) in std::mem::take(&mut self.lending.suitors) {
+                let haste = self.haste(cx, true);
                 cx.peers.send(
                     node,
                     Message::Restocked {
                         desk,
                         spare: Sixteenths::of(spare),
                     },
-                    Haste::Now,
+                    haste,
                 );
             }
         }
@@ -325,8 +331,9 @@ impl Desk {
         borrowers.sort_unstable();
         borrowers.dedup();
         for (borrower, desk) in borrowers {
+            let haste = self.haste(cx, true);
             cx.peers
-                .send(borrower, Message::Recall { desk, needy }, Haste::Now);
+                .send(borrower, Message::Recall { desk, needy }, haste);
             self.lending.last_recall = Some(cx.now);
         }
     }

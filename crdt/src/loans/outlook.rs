@@ -9,6 +9,8 @@ use crate::time::Instant;
 
 /// How much more refill than its demand a node wants, to absorb the demand's noise.
 const HEADROOM: f64 = 1.25;
+/// A key whose shares are less full than this is at its limit.
+const SATURATED: f64 = 0.3;
 /// About how many checks the demand is averaged over.
 const MEMORY: f64 = 48.0;
 /// A gap in which this many checks were due is not chance.
@@ -144,6 +146,10 @@ impl Desk {
         let everywhere = level.max(0.0) + quota.overshoot();
         let fill = everywhere / (quota.burst() as f64 + quota.overshoot()).max(1.0);
         let share = quota.tokens(quota.room(bucket.share()));
+        self.stance.saturated = quota.algorithm().is_bucket()
+            && share > 0.0
+            && bucket.share() != Part::WHOLE
+            && (fill < SATURATED || self.sources.are_dry());
 
         let inflow = match quota.algorithm() {
             Algorithm::FixedWindow => 0.0,

@@ -33,6 +33,8 @@ pub(super) struct Stance {
     wish: (f64, Instant),
     /// The share has been more than a third empty, and is kept level while its traffic lasts.
     levelling: bool,
+    /// The key is at its limit, and has other holders with refill of their own.
+    pub(super) saturated: bool,
     /// Another node is gathering tokens, and would miss those that levelling had under way.
     pub(super) courted_until: Instant,
     /// A neighbour wants the surplus, which it gets through this node's own share.
@@ -150,6 +152,12 @@ impl Desk {
         }
     }
 
+    /// How soon a message goes. A key at its limit gains little by hurrying, since all of its
+    /// refill is spent either way, so such keys share a budget of urgent messages.
+    pub(super) fn haste(&self, cx: &mut Context<'_>, urgent: bool) -> Haste {
+        Haste::now_if(urgent && (!self.stance.saturated || cx.peers.pacer.allows_hurry(cx.now)))
+    }
+
     fn offers(&self, bucket: &Bucket<'_>, cx: &Context<'_>, outlook: &Outlook) -> Vec<Offer> {
         self.sources
             .offers(&self.borrowing.asks, outlook, self.share_room(bucket), cx)
@@ -236,10 +244,13 @@ impl Desk {
         let with_tokens =
             bucket.on_hand() >= bucket.room() - quota.grains(room) - held + quota.token;
         // So does much room of a fast key: until it is back, its lender has nowhere to refill.
-        let blocking = (bucket.is_fast() && room.tokens() > self.share_room(bucket) / 2.0)
+        let blocking = (bucket.is_fast()
+            && room.tokens()
+                > self.share_room(bucket) / if self.stance.dependent { 5.0 } else { 2.0 })
             || outlook.waiting > 0.0
             || rate > Part::ZERO;
-        let haste = Haste::now_if(yields || blocking || (scarce && with_tokens));
+        let urgent = yields || blocking || (scarce && with_tokens);
+        let haste = self.haste(cx, urgent && Slice { room, rate } != Slice::EMPTY);
         self.release(bucket, cx, Slice { room, rate }, held, haste);
     }
 
@@ -257,7 +268,10 @@ impl Desk {
         let expected = self.expected(|need| matches!(need, Need::Now { .. }));
         // A second round trip may not fit in the wait, so count on half of what each is thought
         // to have, and ask for more the more is already under way.
-        let caution = if self.sources.share == Part::WHOLE {
+        let next_door = offers.first().is_some_and(|offer| {
+            offer.round_trip < cx.farthest / 8 && offer.tokens >= 2.0 * lacking
+        });
+        let caution = if self.sources.share == Part::WHOLE || next_door {
             1.0
         } else {
             2.0
@@ -277,7 +291,7 @@ impl Desk {
                     .amount(bucket.on_hand())
                     .min(Amount::whole(head as u64)),
         };
-        let mut retry = Instant::MAX;
+        let (mut retry, urgent) = (Instant::MAX, true);
         // If the holders are not thought to have it, all of them are asked for all that they have.
         let thought: f64 = offers
             .iter()
@@ -310,6 +324,7 @@ impl Desk {
                     Request {
                         want,
                         need,
+                        urgent,
                         expected,
                     },
                 );
@@ -332,7 +347,7 @@ impl Desk {
         }
         let mut missing = outlook.ahead - spare - coming;
         let pressed = spare < outlook.ahead / 2.0 + outlook.drain && !bucket.is_hammered();
-        let need = Need::Soon { pressed };
+        let (need, urgent) = (Need::Soon, pressed);
         for offer in self.offers(bucket, cx, outlook) {
             let tokens = offer.tokens.min(missing);
             if offer.responsive
@@ -351,6 +366,7 @@ impl Desk {
                     Request {
                         want,
                         need,
+                        urgent,
                         expected: tokens,
                     },
                 );
@@ -399,6 +415,7 @@ impl Desk {
         let need = Need::Level {
             fill: Part::about(floor / outlook.share),
         };
+        let urgent = false;
         for offer in offers {
             let tokens = each.min(gap);
             if tokens >= each / 2.0 {
@@ -413,6 +430,7 @@ impl Desk {
                     Request {
                         want,
                         need,
+                        urgent,
                         expected: tokens,
                     },
                 );
@@ -446,7 +464,7 @@ impl Desk {
                     room: Amount::ZERO,
                     rate,
                 };
-                let need = Need::Soon { pressed };
+                let (need, urgent) = (Need::Soon, pressed);
                 self.ask(
                     bucket,
                     cx,
@@ -454,6 +472,7 @@ impl Desk {
                     Request {
                         want,
                         need,
+                        urgent,
                         expected: 0.0,
                     },
                 );

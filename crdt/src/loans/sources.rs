@@ -35,7 +35,7 @@ pub(super) struct Offer {
     pub(super) urgently_asked: f64,
     pub(super) rest_until: Instant,
     pub(super) responsive: bool,
-    round_trip: Duration,
+    pub(super) round_trip: Duration,
 }
 
 #[derive(Default)]
@@ -67,6 +67,16 @@ impl Sources {
             })
             .collect();
         self.share = share;
+    }
+
+    /// Whether most holders had next to nothing when last asked, whatever the view says.
+    pub(super) fn are_dry(&self) -> bool {
+        2 * self
+            .holders
+            .iter()
+            .filter(|source| source.empty > 0)
+            .count()
+            > self.holders.len()
     }
 
     pub(super) fn has_any(&self) -> bool {

@@ -100,6 +100,10 @@ impl Peers {
         self.links.get_mut(&node)
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.links.len()
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = (NodeId, &Link)> {
         self.links.iter().map(|(&node, link)| (node, link))
     }

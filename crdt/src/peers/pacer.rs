@@ -6,6 +6,8 @@ use crate::time::{Instant, nanos};
 
 /// How many rounds a node that has been quiet may send without waiting for the beat.
 const MOST_CREDIT: u64 = 32;
+/// And how many single messages.
+const MOST_HURRIED: u32 = 128;
 /// Rounds are at least this far apart, so that a burst of checks makes one.
 const LEAST_GAP: Duration = Duration::from_millis(1);
 
@@ -16,6 +18,8 @@ pub(crate) struct Pacer {
     /// Rounds are paid for up to here.
     paid_until: Instant,
     last: Option<Instant>,
+    /// Messages that could have waited for a round are paid for up to here.
+    hurried_until: Instant,
 }
 
 impl Pacer {
@@ -24,6 +28,7 @@ impl Pacer {
             beat: nanos(drift_window / 8),
             paid_until: Instant::ZERO,
             last: None,
+            hurried_until: Instant::ZERO,
         }
     }
 
@@ -47,6 +52,16 @@ impl Pacer {
         } else {
             self.next_beat(last)
         }
+    }
+
+    /// Whether a message that could wait for a round may go at once: two a drift window may, over time.
+    pub(crate) fn allows_hurry(&mut self, now: Instant) -> bool {
+        let gap = self.beat() * 4;
+        let allowed = self.hurried_until.since(now) < gap * MOST_HURRIED;
+        if allowed {
+            self.hurried_until = self.hurried_until.max(now) + gap;
+        }
+        allowed
     }
 
     pub(super) fn sent_round(&mut self, now: Instant) {

@@ -158,6 +158,8 @@ pub(crate) struct Ask {
     /// Room is always lent full of tokens.
     pub(crate) want: Slice,
     pub(crate) need: Need,
+    /// The answer must not wait for a round.
+    pub(crate) urgent: bool,
     /// The borrower lives on loans of tokens, so its demand is its lenders' demand.
     pub(crate) dependent: bool,
 }
@@ -167,17 +169,10 @@ pub(crate) struct Ask {
 pub(crate) enum Need {
     /// A check waits, and lacks this much.
     Now { lacking: Amount },
-    /// Checks would soon wait; if `pressed`, before the next round.
-    Soon { pressed: bool },
+    /// Checks would soon wait.
+    Soon,
     /// To even out the shares; the lender keeps its own this full.
     Level { fill: Part },
-}
-
-impl Need {
-    /// Whether the ask and its answer go at once.
-    pub(crate) fn is_urgent(self) -> bool {
-        matches!(self, Self::Now { .. } | Self::Soon { pressed: true })
-    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

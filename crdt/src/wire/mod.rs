@@ -128,7 +128,7 @@ impl Message {
                 is_slice(ask.want)
                     && match ask.need {
                         Need::Now { lacking } => is_amount(lacking),
-                        Need::Soon { .. } => true,
+                        Need::Soon => true,
                         Need::Level { fill } => is_part(fill),
                     }
             }
