@@ -11,6 +11,7 @@ use super::HttpConfig;
 impl HttpConfig {
     /// The client's address: `peer`, unless that is a trusted proxy, and then the rightmost
     /// address in the forwarded header that is not one.
+    #[inline]
     pub fn client_address(&self, peer: IpAddr, headers: &HeaderMap) -> IpAddr {
         let peer = peer.to_canonical();
         if self.trusts(peer) {

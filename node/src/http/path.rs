@@ -28,14 +28,31 @@ pub(super) fn literal(path: &str) -> Segments<'_> {
         .collect()
 }
 
-/// Whether [`normal`] and [`literal`] surely agree.
-pub(super) fn is_plain(path: &str) -> bool {
-    let mut previous = b'/';
-    path.bytes().all(|byte| {
-        let dotted = previous == b'/' && byte == b'.';
-        previous = byte;
-        !dotted && !matches!(byte, b'%' | b'\\' | b';')
-    })
+/// Adds the segments of a target's path to `segments`, in one pass. It gives up, with `false`, on a
+/// path that [`normal`] and [`literal`] might read differently.
+#[inline]
+pub(super) fn split_plain<'a>(target: &'a str, segments: &mut Segments<'a>) -> bool {
+    if !target.starts_with('/') {
+        return false;
+    }
+    let mut start = 0;
+    for (at, byte) in target.bytes().chain([b'?']).enumerate() {
+        match byte {
+            b'/' | b'?' | b'#' => {
+                if start < at {
+                    segments.push(Cow::Borrowed(&target[start..at]));
+                }
+                if byte != b'/' {
+                    break;
+                }
+                start = at + 1;
+            }
+            b'%' | b'\\' | b';' => return false,
+            b'.' if at == start => return false,
+            _ => {}
+        }
+    }
+    true
 }
 
 /// The path as a server reads it that normalises first: nginx decodes `%2F` and resolves dots,
@@ -110,7 +127,9 @@ mod tests {
             for segment in &segments {
                 prop_assert!(!matches!(&**segment, "" | "." | "..") && !segment.contains('/'));
             }
-            if is_plain(path) {
+            let mut plain = Segments::new();
+            if split_plain(&target, &mut plain) {
+                prop_assert_eq!(segments.to_vec(), plain.to_vec());
                 prop_assert_eq!(segments.to_vec(), literal(path).to_vec());
             }
         }

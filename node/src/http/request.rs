@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 
 use http::header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING};
-use http::{Extensions, HeaderMap, Method};
+use http::{Extensions, HeaderMap, Method, Request};
+use http_body::Body;
 
 use super::{HttpConfig, path};
 
@@ -73,9 +74,27 @@ impl<'a> RequestHead<'a> {
         self
     }
 
-    pub(super) fn with_extensions(mut self, extensions: &'a Extensions) -> Self {
-        self.extensions = Some(extensions);
-        self
+    /// The head of a request that the layer holds whole.
+    #[inline]
+    pub(super) fn of<B: Body>(request: &'a Request<B>, peer: Option<IpAddr>) -> Self {
+        let uri = request.uri();
+        Self {
+            method: request.method(),
+            target: uri.path_and_query().map_or("/", |target| target.as_str()),
+            headers: request.headers(),
+            extensions: Some(request.extensions()),
+            host: uri.authority().map(|authority| authority.host()),
+            body_size: Some(request.body().size_hint().exact()),
+            peer,
+            client: None,
+            via_gateway: false,
+        }
+    }
+
+    /// Adds the path's segments to `segments`, if all servers read it alike.
+    #[inline]
+    pub(super) fn plain_segments(&self, segments: &mut path::Segments<'a>) -> bool {
+        path::split_plain(self.target, segments)
     }
 
     /// The method.
@@ -137,6 +156,7 @@ impl<'a> RequestHead<'a> {
         }
     }
 
+    #[inline]
     pub(super) fn client(&self, config: &HttpConfig) -> Option<IpAddr> {
         match self.client {
             None if self.via_gateway => config.forwarded_client(self.headers),

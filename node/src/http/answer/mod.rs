@@ -1,6 +1,7 @@
 //! The one renderer: from decisions to a status, headers and a body.
 
 mod fields;
+mod lists;
 mod problem;
 #[cfg(test)]
 mod tests;
@@ -11,9 +12,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use driftgate_crdt::PolicySpec;
 use http::{HeaderMap, Response, StatusCode};
+use smallvec::SmallVec;
 
 use self::fields::Fields;
-pub(super) use self::fields::Label;
+pub(super) use self::lists::Label;
 pub(super) use self::problem::Cause;
 use self::problem::Problem;
 use super::HttpConfig;
@@ -46,8 +48,11 @@ pub(super) struct Reading<'a> {
     retry_after: Option<Duration>,
 }
 
+/// The readings of one request.
+pub(super) type Readings<'a> = SmallVec<[Reading<'a>; 4]>;
+
 impl<'a> Reading<'a> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(policy: &'a PolicySpec, decision: &Decision) -> Self {
         let verdict = &decision.verdict;
         let (limit, window) = advertised_quota(verdict.limit(), verdict.window(), verdict.burst());
@@ -95,11 +100,19 @@ impl Answer {
         checks: impl IntoIterator<Item = (&'a PolicySpec, &'a Decision)>,
     ) -> Self {
         let reading = |(policy, decision)| Reading::new(policy, decision);
-        let readings: smallvec::SmallVec<[_; 4]> = checks.into_iter().map(reading).collect();
+        let readings: Readings<'_> = checks.into_iter().map(reading).collect();
         Self::render(config, &readings)
     }
 
+    /// Renders readings of which none is a refusal.
     #[inline]
+    pub(super) fn admitted(config: &HttpConfig, readings: &[Reading<'_>]) -> Self {
+        Self {
+            fields: Fields::new(config.headers, readings, None),
+            problem: None,
+        }
+    }
+
     pub(super) fn render(config: &HttpConfig, readings: &[Reading<'_>]) -> Self {
         let longest = readings.iter().filter_map(Reading::hold_up).max();
         Self {
@@ -152,11 +165,11 @@ impl Answer {
     }
 
     /// The quota headers alone, without copying them.
-    #[inline]
     pub(super) fn take_quota_headers(&mut self, headers: &mut HeaderMap) {
-        if let Some(fields) = self.fields.take() {
+        if let Some(fields) = &mut self.fields {
             fields.write(headers);
         }
+        self.fields = None;
     }
 
     /// A refusal's `application/problem+json` body, as one line of ASCII; empty if the request is

@@ -35,8 +35,12 @@ pub(super) fn number(value: u64) -> HeaderValue {
         return value.into();
     }
     let end = 4 * (value as usize + 1);
-    let len = 1 + value.checked_ilog10().unwrap_or(0) as usize;
-    HeaderValue::from_static(&NUMBERS[end - len..end])
+    HeaderValue::from_static(&NUMBERS[end - digits(value)..end])
+}
+
+#[inline]
+pub(super) fn digits(value: u64) -> usize {
+    1 + value.checked_ilog10().unwrap_or(0) as usize
 }
 
 /// A value whose clones share nothing that is written to, so that cores do not contend for it.

@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 
 use self::compiled::Compiled;
 use self::once::{Memory, Waivers};
-use super::answer::{Cause, Reading};
+use super::answer::{Cause, Reading, Readings};
 use super::reservation::Reserved;
 use super::rules::{Bill, Line, RuleSet};
 use super::{Answer, RequestHead, Rule, RuleError};
@@ -55,13 +55,20 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    #[inline]
     fn of(answer: Answer) -> Self {
         Self {
             answer,
             ..Self::default()
         }
     }
+}
+
+/// How far a request gets without waiting.
+pub(super) enum Begun {
+    /// It is allowed, and has no stamp, permit or reservation. Nearly every request ends here.
+    Admitted(Answer),
+    Decided(Outcome),
+    Waiting(Pending),
 }
 
 /// An outcome that has to wait for a loan or for a leaky bucket.
@@ -105,8 +112,9 @@ impl Gate {
     pub async fn check(&self, request: &RequestHead<'_>) -> Outcome {
         let begun = self.begin(&self.current(), request, Permits::Dropped);
         match begun {
-            Ok(outcome) => outcome,
-            Err(pending) => pending.await,
+            Begun::Admitted(answer) => Outcome::of(answer),
+            Begun::Decided(outcome) => outcome,
+            Begun::Waiting(pending) => pending.await,
         }
     }
 
@@ -136,52 +144,52 @@ impl Gate {
     }
 
     /// Decides at once, as nearly always, or else gives what to wait for.
-    #[inline]
+    ///
+    /// Decisions are large, so on the way to [`Begun::Admitted`] they are read where they lie.
     pub(super) fn begin(
         &self,
         compiled: &Arc<Compiled>,
         request: &RequestHead<'_>,
         permits: Permits,
-    ) -> Result<Outcome, Pending> {
+    ) -> Begun {
+        let http = &compiled.config.http;
         let mut bill = Bill::new();
-        if compiled
-            .rules
-            .bill(request, &compiled.config.http, &mut bill)
-            .is_err()
-        {
-            return Ok(self.no_address());
+        if compiled.rules.bill(request, http, &mut bill).is_err() {
+            return Begun::Decided(self.no_address());
         }
         let waivers = self.0.memory.waive(compiled, request, &mut bill);
         let decided = match &bill[..] {
-            // The commonest request has one limit and is simply allowed. It moves no lists.
             [line] if waivers.is_none() && !compiled.rule(line).reserves() => {
-                match compiled
-                    .target(line)
-                    .limiter(line)
-                    .try_check_n(&line.key, line.cost)
-                {
-                    Some(ref only)
-                        if only.is_allowed() && !only.is_held() && only.delay().is_zero() =>
-                    {
+                let limiter = compiled.target(line).limiter(line);
+                match limiter.try_check_n(&line.key, line.cost) {
+                    Some(ref only) if is_plain(only) => {
                         let readings = [reading(compiled, line, only)];
-                        return Ok(Outcome::of(Answer::render(
-                            &compiled.config.http,
-                            &readings,
-                        )));
+                        return Begun::Admitted(Answer::admitted(http, &readings));
                     }
                     other => other.map(|only| Decisions::from_iter([only])),
                 }
             }
-            _ => self.0.node.try_check_all(&charges(compiled, &bill)),
+            lines => {
+                let mut charges = SmallVec::<[_; 4]>::new();
+                charges.extend(lines.iter().map(|line| charge(compiled, line)));
+                match self.0.node.try_check_all(&charges) {
+                    Some(ref all) if waivers.is_none() && all.iter().all(is_plain) => {
+                        let mut readings = Readings::new();
+                        read_all(compiled, lines, all, &mut readings);
+                        return Begun::Admitted(Answer::admitted(http, &readings));
+                    }
+                    other => other,
+                }
+            }
         };
         match decided {
             Some(decisions) if decisions.delay().is_zero() => {
                 if !decisions.is_allowed() {
                     self.notice_unlisted_proxy(compiled, request, &bill);
                 }
-                Ok(self.conclude(compiled, &bill, decisions, waivers, permits))
+                Begun::Decided(self.conclude(compiled, &bill, decisions, waivers, permits))
             }
-            _ => Err(self.wait(compiled, bill, decided, waivers, permits)),
+            _ => Begun::Waiting(self.wait(compiled, &bill, decided, waivers, permits)),
         }
     }
 
@@ -189,24 +197,20 @@ impl Gate {
     fn wait(
         &self,
         compiled: &Arc<Compiled>,
-        bill: Bill<'_>,
+        bill: &[Line<'_>],
         decided: Option<Decisions>,
         waivers: Option<Box<Waivers>>,
         permits: Permits,
     ) -> Pending {
         let (gate, compiled) = (self.clone(), Arc::clone(compiled));
-        let bill: Vec<Line<'static>> = bill.into_iter().map(Line::into_owned).collect();
+        let bill: Vec<_> = bill.iter().cloned().map(Line::into_owned).collect();
         Box::pin(async move {
-            let decisions = gate
-                .0
-                .node
-                .finish(&charges(&compiled, &bill), decided, None)
-                .await;
+            let charges: Vec<_> = bill.iter().map(|line| charge(&compiled, line)).collect();
+            let decisions = gate.0.node.finish(&charges, decided, None).await;
             gate.conclude(&compiled, &bill, decisions, waivers, permits)
         })
     }
 
-    #[inline]
     fn conclude(
         &self,
         compiled: &Compiled,
@@ -215,10 +219,8 @@ impl Gate {
         waivers: Option<Box<Waivers>>,
         permits: Permits,
     ) -> Outcome {
-        let mut readings = SmallVec::<[Reading<'_>; 4]>::new();
-        for (line, decision) in bill.iter().zip(decisions.iter()) {
-            readings.push(reading(compiled, line, decision));
-        }
+        let mut readings = Readings::new();
+        read_all(compiled, bill, &decisions, &mut readings);
         if let Some(waivers) = &waivers {
             readings.extend(waivers.repeated.iter().map(|line| peek(compiled, line)));
         }
@@ -297,19 +299,33 @@ impl fmt::Debug for Gate {
     }
 }
 
+/// Whether a request may go ahead at once, and leaves nothing to be ended.
 #[inline]
-fn charges<'a>(compiled: &'a Compiled, bill: &'a [Line<'_>]) -> SmallVec<[Charge<'a>; 4]> {
-    let mut charges = SmallVec::new();
-    for line in bill {
-        let limiter = compiled.target(line).limiter(line);
-        let charge = Charge::new(limiter, &line.key).cost(line.cost.saturating_sub(line.paid));
-        charges.push(if compiled.rule(line).reserves() {
-            charge.reserve()
-        } else {
-            charge
-        });
+fn is_plain(decision: &Decision) -> bool {
+    decision.is_allowed() && !decision.is_held() && decision.delay().is_zero()
+}
+
+#[inline]
+fn charge<'a>(compiled: &'a Compiled, line: &'a Line<'_>) -> Charge<'a> {
+    let limiter = compiled.target(line).limiter(line);
+    let charge = Charge::new(limiter, &line.key).cost(line.cost.saturating_sub(line.paid));
+    if compiled.rule(line).reserves() {
+        charge.reserve()
+    } else {
+        charge
     }
-    charges
+}
+
+#[inline]
+fn read_all<'a>(
+    compiled: &'a Compiled,
+    bill: &[Line<'_>],
+    decisions: &[Decision],
+    readings: &mut Readings<'a>,
+) {
+    for (line, decision) in bill.iter().zip(decisions) {
+        readings.push(reading(compiled, line, decision));
+    }
 }
 
 #[inline]

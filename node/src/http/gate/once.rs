@@ -56,6 +56,17 @@ impl Memory {
         if compiled.stamper.is_none() && idempotency_key.is_none() {
             return None;
         }
+        Some(self.waive_paid(compiled, request, idempotency_key, bill))
+    }
+
+    #[inline(never)]
+    fn waive_paid(
+        &self,
+        compiled: &Compiled,
+        request: &RequestHead<'_>,
+        idempotency_key: Option<&HeaderValue>,
+        bill: &mut Bill<'_>,
+    ) -> Box<Waivers> {
         let subject = digest(&[
             request.method().as_str().as_bytes(),
             path::normal(request.path()).join("/").as_bytes(),
@@ -68,7 +79,7 @@ impl Memory {
         if let Some(key) = idempotency_key.filter(|key| !key.is_empty()) {
             waivers.repeated = self.waive_repeated(compiled, key, subject, bill);
         }
-        Some(waivers)
+        waivers
     }
 
     fn waive_stamped(

@@ -13,8 +13,18 @@ use crate::Decision;
 /// What a request occupies while it is in flight. Dropping it frees all of it.
 #[derive(Debug, Default)]
 pub(super) struct Occupied {
-    pub(super) _permits: Vec<Decision>,
-    pub(super) _slot: Option<Slot>,
+    _permits: Vec<Decision>,
+    _slot: Option<Slot>,
+}
+
+impl Occupied {
+    #[inline]
+    pub(super) fn new(permits: Vec<Decision>, slot: Option<Slot>) -> Self {
+        Self {
+            _permits: permits,
+            _slot: slot,
+        }
+    }
 }
 
 pin_project! {

@@ -43,6 +43,16 @@ struct Waiting<S, B> {
 
 impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     #[inline]
+    pub(super) fn running(inner: S::Future, answer: Answer, occupied: Occupied) -> Self {
+        let state = State::Running {
+            inner,
+            answer,
+            occupied,
+        };
+        Self { state }
+    }
+
+    #[inline(never)]
     pub(super) fn decided(
         outcome: Outcome,
         service: &mut S,
@@ -70,17 +80,7 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
                 .get_or_insert_default::<Reservation>()
                 .add(reserved);
         }
-        let occupied = Occupied {
-            _permits: permits,
-            _slot: slot,
-        };
-        let inner = service.call(request);
-        let state = State::Running {
-            inner,
-            answer,
-            occupied,
-        };
-        Self { state }
+        Self::running(service.call(request), answer, Occupied::new(permits, slot))
     }
 
     pub(super) fn waiting(
@@ -134,12 +134,13 @@ where
                     answer,
                     occupied,
                 } => {
-                    let result = ready!(inner.poll(cx));
-                    let occupied = std::mem::take(occupied);
-                    return Poll::Ready(result.map(|mut response| {
+                    let mut result = ready!(inner.poll(cx));
+                    if let Ok(response) = &mut result {
                         answer.take_quota_headers(response.headers_mut());
-                        response.map(|body| ResponseBody::inner(body, occupied))
-                    }));
+                    }
+                    let occupied = std::mem::take(occupied);
+                    let wrap = |body| ResponseBody::inner(body, occupied);
+                    return Poll::Ready(result.map(|response| response.map(wrap)));
                 }
                 StateProjection::Refused { response } => {
                     let response = response.take().expect(FINISHED);

@@ -17,9 +17,10 @@ use http_body::Body;
 use tower_layer::Layer;
 use tower_service::Service;
 
+use self::body::Occupied;
 pub use self::body::ResponseBody;
 pub use self::future::ResponseFuture;
-use super::gate::Permits;
+use super::gate::{Begun, Permits};
 use super::{Gate, RequestHead, Rule, RuleError};
 use crate::Node;
 
@@ -122,7 +123,8 @@ where
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let settings = &*self.layer.0;
         let compiled = settings.gate.current();
-        let head = head(&request, settings.peer);
+        let peer = settings.peer.or_else(|| find_peer(request.extensions()));
+        let head = RequestHead::of(&request, peer);
 
         let limit = compiled.config.http.max_in_flight;
         let slot = limit.map(|limit| Slot::take(&settings.in_flight, limit));
@@ -132,37 +134,28 @@ where
                 .as_ref()
                 .is_some_and(|overloaded| overloaded(&head));
         let begun = if overloaded {
-            Ok(settings.gate.shed(&compiled, &head))
+            Begun::Decided(settings.gate.shed(&compiled, &head))
         } else {
             settings.gate.begin(&compiled, &head, Permits::Kept)
         };
 
         let (slot, config) = (slot.flatten(), &compiled.config);
         match begun {
-            Ok(outcome) => ResponseFuture::decided(outcome, &mut self.inner, request, slot, config),
-            Err(pending) => {
+            Begun::Admitted(answer) => ResponseFuture::running(
+                self.inner.call(request),
+                answer,
+                Occupied::new(Vec::new(), slot),
+            ),
+            Begun::Decided(outcome) => {
+                ResponseFuture::decided(outcome, &mut self.inner, request, slot, config)
+            }
+            Begun::Waiting(pending) => {
                 // The service that was made ready is the one that must take the request.
                 let spare = self.inner.clone();
                 let ready = std::mem::replace(&mut self.inner, spare);
                 ResponseFuture::waiting(pending, ready, request, slot, Arc::clone(config))
             }
         }
-    }
-}
-
-#[inline]
-fn head<B: Body>(request: &Request<B>, peer: Option<IpAddr>) -> RequestHead<'_> {
-    let uri = request.uri();
-    let target = uri.path_and_query().map_or("/", |target| target.as_str());
-    let mut head = RequestHead::new(request.method(), target, request.headers())
-        .with_extensions(request.extensions())
-        .with_body_size(request.body().size_hint().exact());
-    if let Some(authority) = uri.authority() {
-        head = head.with_host(authority.host());
-    }
-    match peer.or_else(|| find_peer(request.extensions())) {
-        Some(peer) => head.with_peer(peer),
-        None => head,
     }
 }
 

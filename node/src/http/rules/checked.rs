@@ -160,7 +160,7 @@ impl Checked {
     }
 
     /// The request's key and what it stands for. `None` if that needs an address that is unknown.
-    #[inline]
+    #[inline(always)]
     pub(super) fn key<'a>(
         &self,
         request: &RequestHead<'a>,
@@ -176,6 +176,7 @@ impl Checked {
             (Some(compute), _) => {
                 or_address(compute(request).and_then(|key| Key::from_text(&key)), "key")
             }
+            (None, [Source::Address]) => or_address(None, "ip"),
             (None, [source]) => read(source),
             (None, sources) => {
                 let mut joined = CompactString::default();

@@ -166,10 +166,12 @@ impl RuleSet {
         if !self.reads_path {
             return self.bill_reading(request, &[], config, bill);
         }
-        let path = request.path();
-        if !path::is_plain(path) {
-            self.bill_reading(request, &path::normal(path), config, bill)?;
+        let mut segments = path::Segments::new();
+        if request.plain_segments(&mut segments) {
+            return self.bill_reading(request, &segments, config, bill);
         }
+        let path = request.path();
+        self.bill_reading(request, &path::normal(path), config, bill)?;
         self.bill_reading(request, &path::literal(path), config, bill)
     }
 
@@ -205,7 +207,7 @@ impl RuleSet {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn line<'a>(
         &self,
         at: usize,
@@ -238,7 +240,7 @@ impl RuleSet {
     }
 
     /// A key of a policy is charged once, at the highest cost asked.
-    #[inline]
+    #[inline(always)]
     fn add<'a>(&self, line: Line<'a>, bill: &mut Bill<'a>) {
         let policy = self.groups[line.rule].policy;
         let same = |other: &&mut Line<'a>| {
