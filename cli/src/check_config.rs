@@ -4,7 +4,6 @@ use std::path::PathBuf;
 
 use driftgate_crdt::Policies;
 
-use crate::serve::warnings;
 use crate::setup::{ConfigFile, Setup};
 use crate::table::Table;
 use crate::{Outcome, output};
@@ -53,7 +52,7 @@ pub fn run(args: Args) -> anyhow::Result<Outcome> {
         ["Policy", "Limit", "Algorithm", "Burst", "Overshoot"],
         rows,
     ))?;
-    for warning in warnings(&setup) {
+    for warning in &setup.warnings {
         output::print(format_args!("\nwarning: {warning}"))?;
     }
     Ok(Outcome::Fine)

@@ -29,6 +29,8 @@ pub struct Setup {
     pub tokens: Tokens,
     /// The files and directories in which a change calls for a reload.
     pub sources: Vec<PathBuf>,
+    /// Settings that are valid, but seldom meant or without effect.
+    pub warnings: Vec<String>,
 }
 
 impl Setup {
@@ -52,11 +54,30 @@ impl Setup {
         sources.extend(config.serve.operator_token_file.clone());
         sources.extend(config.serve.check_token_file.clone());
         let tokens = Tokens::load(&config.serve)?;
+        let mut warnings = envoy.warnings;
+        if tokens.check.is_none() {
+            warnings.extend(open_listeners(&config));
+        }
         Ok(Self {
             config,
             domains: envoy.domains,
             tokens,
             sources,
+            warnings,
         })
     }
+}
+
+/// A warning for each listener that other machines may reach.
+fn open_listeners(config: &Config) -> impl Iterator<Item = String> {
+    let envoy = config.envoy.as_ref().map(|envoy| envoy.listen);
+    let addresses = config.http_address().into_iter().chain(envoy);
+    addresses
+        .filter(|address| !address.ip().is_loopback())
+        .map(|address| {
+            format!(
+                "anyone who can reach {address} can spend or refund any key's quota: \
+                 set `check_token_file` under [serve]"
+            )
+        })
 }

@@ -1,6 +1,6 @@
 //! Turns the YAML's descriptors into fixed-window policies and the tree that finds them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow};
@@ -19,16 +19,25 @@ pub struct Loaded {
     pub policies: Vec<PolicySpec>,
     /// Every file and directory that was read.
     pub sources: Vec<PathBuf>,
+    pub warnings: Vec<String>,
 }
 
 pub fn load(config: &EnvoyConfig) -> anyhow::Result<Loaded> {
     let mut builder = Builder::new(config);
     let (mut domains, mut sources) = (Domains::default(), config.files.clone());
+    let mut warnings = Vec::new();
     for path in &config.files {
         for file in yaml::files(path)? {
             builder
                 .add_file(&mut domains, &yaml::read(&file)?)
                 .with_context(|| file.display().to_string())?;
+            for (key, line) in std::mem::take(&mut builder.ignored) {
+                warnings.push(format!(
+                    "{}, line {line}: `{key}` is ignored: values can be secrets, so they never go \
+                     into metrics",
+                    file.display()
+                ));
+            }
             sources.push(file);
         }
     }
@@ -39,6 +48,7 @@ pub fn load(config: &EnvoyConfig) -> anyhow::Result<Loaded> {
         domains,
         policies: builder.policies,
         sources,
+        warnings,
     })
 }
 
@@ -51,6 +61,8 @@ struct Builder<'a> {
     config: &'a EnvoyConfig,
     policies: Vec<PolicySpec>,
     names: HashSet<String>,
+    /// The settings of the current file that have no effect, each with the first line that has it.
+    ignored: BTreeMap<&'static str, u64>,
 }
 
 /// The way from a domain down to a descriptor.
@@ -71,6 +83,7 @@ impl<'a> Builder<'a> {
             config,
             policies: Vec::new(),
             names: HashSet::new(),
+            ignored: BTreeMap::new(),
         }
     }
 
@@ -103,6 +116,9 @@ impl<'a> Builder<'a> {
         let is_wildcard = value.contains('*');
         if let Some((line, why)) = descriptor.unsupported() {
             return Err(anyhow!("line {line}: {why}"));
+        }
+        for (setting, line) in descriptor.statistics() {
+            self.ignored.entry(setting).or_insert(line);
         }
         if key.value.is_empty() || key.value.contains('*') {
             return Err(fault(

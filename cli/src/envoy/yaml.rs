@@ -55,30 +55,41 @@ pub struct Replaced {
 impl Descriptor {
     /// The line of a setting that Driftgate cannot honour, and why.
     pub fn unsupported(&self) -> Option<(u64, String)> {
-        const SECRET: &str = "values can be secrets, so they never go into metrics";
-        let on = |flag: &Option<Spanned<bool>>| {
-            let flag = flag.as_ref().filter(|flag| flag.value)?;
-            Some(flag.referenced.line())
-        };
-        let metadata = self.metadata.as_ref().map(|map| map.referenced.line());
-        [
+        let quota_mode = line_if_on(&self.quota_mode).map(|line| {
             (
-                on(&self.quota_mode),
+                line,
                 "quota_mode",
                 "a request is charged to all of its limits or to none",
-            ),
-            (on(&self.detailed_metric), "detailed_metric", SECRET),
-            (on(&self.value_to_metric), "value_to_metric", SECRET),
-            (metadata, "metadata", "answers carry no dynamic metadata"),
+            )
+        });
+        let metadata = self.metadata.as_ref().map(|map| {
+            (
+                map.referenced.line(),
+                "metadata",
+                "answers carry no dynamic metadata",
+            )
+        });
+        let (line, key, why) = quota_mode.or(metadata)?;
+        Some((
+            line,
+            format!("`{key}` cannot be honoured ({why}): remove it"),
+        ))
+    }
+
+    /// The settings that would put values into metrics, with their lines. They change no decision.
+    pub fn statistics(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        [
+            ("detailed_metric", &self.detailed_metric),
+            ("value_to_metric", &self.value_to_metric),
         ]
         .into_iter()
-        .find_map(|(line, key, why)| {
-            Some((
-                line?,
-                format!("`{key}` cannot be honoured ({why}): remove it"),
-            ))
-        })
+        .filter_map(|(key, flag)| Some((key, line_if_on(flag)?)))
     }
+}
+
+fn line_if_on(flag: &Option<Spanned<bool>>) -> Option<u64> {
+    let flag = flag.as_ref().filter(|flag| flag.value)?;
+    Some(flag.referenced.line())
 }
 
 /// The files that `path` stands for: itself, or those of a directory that are not hidden.

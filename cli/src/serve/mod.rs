@@ -31,7 +31,7 @@ use self::listener::Listener;
 use self::reload::Reloader;
 use self::workers::Workers;
 use crate::Outcome;
-use crate::setup::{ConfigFile, Setup};
+use crate::setup::ConfigFile;
 
 /// How long requests under way may take once the listeners have closed.
 const LAST_REQUESTS: Duration = Duration::from_secs(10);
@@ -50,7 +50,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     let hangup = signal(SignalKind::hangup())?;
 
     let (reloader, setup) = Reloader::load(args.file.config)?;
-    for warning in warnings(&setup) {
+    for warning in &setup.warnings {
         warn!("{warning}");
     }
     // Before the node starts, so that a port in use does not make the cluster deal shares twice.
@@ -123,21 +123,6 @@ async fn bind(config: &Config) -> anyhow::Result<Vec<(Listener, Speaks)>> {
         listeners.push((listener, Speaks::Grpc));
     }
     Ok(listeners)
-}
-
-/// Settings that are valid, but seldom meant.
-pub fn warnings(setup: &Setup) -> Vec<String> {
-    let envoy = setup.config.envoy.as_ref().map(|envoy| envoy.listen);
-    let addresses = setup.config.http_address().into_iter().chain(envoy);
-    addresses
-        .filter(|address| !address.ip().is_loopback() && setup.tokens.check.is_none())
-        .map(|address| {
-            format!(
-                "anyone who can reach {address} can spend or refund any key's quota: \
-                 set `check_token_file` under [serve]"
-            )
-        })
-        .collect()
 }
 
 struct StopSignals([Signal; 2]);

@@ -81,7 +81,11 @@ impl Reloader {
         let setup = Setup::load(&self.path)?;
         self.watch(&setup.sources);
         let wanted = listeners(&setup.config);
+        let warnings = setup.warnings.clone();
         daemon.apply(setup)?;
+        for warning in warnings {
+            warn!("{warning}");
+        }
         for (setting, _) in wanted.iter().filter(|one| !self.listeners.contains(one)) {
             warn!(setting, "a changed listener needs a restart");
         }

@@ -115,11 +115,20 @@ fn policy_names_are_distinct_and_show_no_values() {
 }
 
 #[test]
+fn a_setting_for_statistics_changes_no_limit_and_is_named_once() {
+    let asked = "  - key: path\n    detailed_metric: true\n    value_to_metric: false\n";
+    let text = SHOP.replace("  - key: path\n", asked);
+    let config = EnvoyConfig::default();
+    let mut builder = Builder::new(&config);
+    builder.add_file(&mut Domains::default(), &text).unwrap();
+    assert_eq!(builder.policies, build(SHOP).unwrap().1);
+    assert_eq!(builder.ignored, [("detailed_metric", 4)].into());
+}
+
+#[test]
 fn a_fault_names_its_line_and_key() {
     for (last_line, named) in [
         ("    quota_mode: true", "quota_mode"),
-        ("    detailed_metric: true", "detailed_metric"),
-        ("    value_to_metric: true", "value_to_metric"),
         ("    metadata: { tier: gold }", "metadata"),
         ("    shadow: true", "shadow"),
         (
