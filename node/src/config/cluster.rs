@@ -1,16 +1,15 @@
 //! The `[cluster]` table.
 
 use std::{
-    fmt,
     net::{Ipv4Addr, SocketAddr},
     path::PathBuf,
     time::Duration,
 };
 
 use driftgate_crdt::{MAX_MEMBERS, OnPartition, Settings, text::Span};
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer};
 
-use super::{Invalid, Secret, check_label};
+use super::{Invalid, Secret, check_label, values};
 
 /// The DNS name in a member's certificate, unless the operator chooses another.
 pub(crate) const DEFAULT_CERT_NAME: &str = "driftgate";
@@ -23,11 +22,12 @@ const DEFAULT_PORT: u16 = 7946;
 #[non_exhaustive]
 pub struct ClusterConfig {
     /// The UDP address for QUIC. Port 0 takes a free port.
+    #[serde(deserialize_with = "values::listen")]
     pub listen: SocketAddr,
     /// The `host:port` at which peers reach this node, if that is not `listen`.
     pub advertise: Option<String>,
     /// Some of the members, as `host:port`. They may include this node.
-    #[serde(deserialize_with = "list")]
+    #[serde(deserialize_with = "seeds")]
     pub seeds: Vec<String>,
     /// A file with the cluster secret. During a rotation it has several, one on each line.
     pub secret_file: Option<PathBuf>,
@@ -160,27 +160,9 @@ fn span<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
     Span::deserialize(from).map(|span| span.0)
 }
 
-/// An array, or one string with commas or spaces in it, as an environment variable has.
-pub(crate) fn list<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-    struct List;
-
-    impl<'de> de::Visitor<'de> for List {
-        type Value = Vec<String>;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a list of addresses")
-        }
-
-        fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-            let items = text.split([',', ' ']).filter(|item| !item.is_empty());
-            Ok(items.map(str::to_owned).collect())
-        }
-
-        fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
-            let items = Vec::<String>::deserialize(de::value::SeqAccessDeserializer::new(items))?;
-            Ok(items.iter().map(|item| item.trim().to_owned()).collect())
-        }
-    }
-
-    from.deserialize_any(List)
+fn seeds<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    values::list(from, |text| {
+        let seeds = text.split([',', ' ']);
+        seeds.filter(|seed| !seed.is_empty()).collect()
+    })
 }

@@ -8,6 +8,7 @@ mod serve;
 mod source;
 #[cfg(test)]
 mod tests;
+pub(crate) mod values;
 
 use std::path::{Path, PathBuf};
 

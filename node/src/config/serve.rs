@@ -9,7 +9,7 @@ use driftgate_crdt::text::Span;
 use driftgate_crdt::{Limit, Overshoot};
 use serde::Deserialize;
 
-use super::Invalid;
+use super::{Invalid, values};
 
 /// The `[serve]` table.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -90,6 +90,7 @@ impl super::Config {
 #[non_exhaustive]
 pub struct EnvoyConfig {
     /// Where to serve gRPC.
+    #[serde(deserialize_with = "values::listen")]
     pub listen: SocketAddr,
     /// Files in the format of envoyproxy/ratelimit, or directories of them.
     pub files: Vec<PathBuf>,

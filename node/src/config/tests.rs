@@ -37,6 +37,7 @@ fn every_kind_of_mistake_names_its_line() {
         ("\"1s\"", "\"1\"", 5, "unit"),
         ("\"1s\"", "\"1ms\"", 5, "drift_window"),
         ("\"1s\"", "\"20s\"", 1, "failover_after"),
+        ("= \"127.0.0.1:7946", "= \":7946", 2, "IP address and port"),
         (":7947", "", 3, "host and port"),
         ("\"600/min\"", "\"600/min", 9, "string"),
         ("\"5/min\"", "\"often\"", 13, "often"),
@@ -51,6 +52,12 @@ fn every_kind_of_mistake_names_its_line() {
         assert!(text.contains("driftgate.toml, line"), "{text}");
         assert!(text.contains(cause), "{text}");
     }
+}
+
+#[test]
+fn localhost_is_an_address_to_listen_on() {
+    let config = load(FILE, &[("DRIFTGATE_CLUSTER_LISTEN", "localhost:7000")]).unwrap();
+    assert_eq!(config.cluster.unwrap().listen.to_string(), "127.0.0.1:7000");
 }
 
 #[test]

@@ -1,6 +1,5 @@
 //! The `[http]` table.
 
-use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,12 +8,11 @@ use driftgate_crdt::Policies;
 use driftgate_crdt::text::{Percent, Span};
 use http::{HeaderMap, HeaderName};
 use ipnet::{IpNet, Ipv4Net};
-use serde::de::value::SeqAccessDeserializer;
 use serde::{Deserialize, Deserializer, de};
 
 use super::Rule;
 use super::rules::RuleSet;
-use crate::config::{Invalid, read_text};
+use crate::config::{Invalid, read_text, values};
 use crate::{Config, ConfigBuilder, ConfigError, Secret};
 
 /// A longer request id is not echoed.
@@ -26,6 +24,7 @@ const MAX_REQUEST_ID_LEN: usize = 200;
 #[non_exhaustive]
 pub struct HttpConfig {
     /// Where `driftgate serve` listens, if not at the default that [`Config::http_address`] gives.
+    #[serde(deserialize_with = "values::listen")]
     pub listen: Option<SocketAddr>,
     /// The proxies whose word on the client's address is believed.
     #[serde(deserialize_with = "networks")]
@@ -179,30 +178,11 @@ impl ConfigBuilder {
 
 /// A list, or one string that may have commas in it.
 pub(super) fn one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-    struct Items;
-
-    impl<'de> de::Visitor<'de> for Items {
-        type Value = Vec<String>;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a string or a list of strings")
-        }
-
-        fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-            Ok(text.split(',').map(str::to_owned).collect())
-        }
-
-        fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
-            Vec::deserialize(SeqAccessDeserializer::new(items))
-        }
-    }
-
-    from.deserialize_any(Items)
+    values::list(from, |text| text.split(',').collect())
 }
 
 fn networks<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<IpNet>, D::Error> {
     let network = |text: &String| {
-        let text = text.trim();
         let network = (text.parse().ok()).or_else(|| Some(text.parse::<IpAddr>().ok()?.into()));
         network.map(unmapped).ok_or_else(|| {
             de::Error::custom(format!(
@@ -249,7 +229,7 @@ fn dialects<'de, D: Deserializer<'de>>(from: D) -> Result<Dialects, D::Error> {
         legacy: None,
     };
     for name in one_or_many(from)? {
-        match name.trim().to_ascii_lowercase().replace('_', "-").as_str() {
+        match name.to_ascii_lowercase().replace('_', "-").as_str() {
             "three-field" => dialects.three_field = true,
             "structured" => dialects.structured = true,
             "legacy" | "legacy-unix" | "legacy-seconds" if dialects.legacy.is_some() => {

@@ -18,7 +18,6 @@ pub struct RequestHead<'a> {
     host: Option<&'a str>,
     body_size: Option<Option<u64>>,
     peer: Option<IpAddr>,
-    client: Option<IpAddr>,
     via_gateway: bool,
 }
 
@@ -33,7 +32,6 @@ impl<'a> RequestHead<'a> {
             host: None,
             body_size: None,
             peer: None,
-            client: None,
             via_gateway: false,
         }
     }
@@ -50,13 +48,6 @@ impl<'a> RequestHead<'a> {
     #[must_use]
     pub fn via_gateway(mut self) -> Self {
         self.via_gateway = true;
-        self
-    }
-
-    /// Says who the client is, so that the forwarded header is not read.
-    #[must_use]
-    pub fn with_client(mut self, client: IpAddr) -> Self {
-        self.client = Some(client);
         self
     }
 
@@ -86,7 +77,6 @@ impl<'a> RequestHead<'a> {
             host: uri.authority().map(|authority| authority.host()),
             body_size: Some(request.body().size_hint().exact()),
             peer,
-            client: None,
             via_gateway: false,
         }
     }
@@ -158,10 +148,10 @@ impl<'a> RequestHead<'a> {
 
     #[inline]
     pub(super) fn client(&self, config: &HttpConfig) -> Option<IpAddr> {
-        match self.client {
-            None if self.via_gateway => config.forwarded_client(self.headers),
-            None => Some(config.client_address(self.peer?, self.headers)),
-            known => known,
+        if self.via_gateway {
+            config.forwarded_client(self.headers)
+        } else {
+            Some(config.client_address(self.peer?, self.headers))
         }
     }
 

@@ -39,7 +39,9 @@ impl Credentials {
             cluster.secrets.clone()
         } else if let Some(path) = &cluster.secret_file {
             Secret::parse_list(&read_text(path)?, &path.display().to_string())?
-        } else if let Ok(text) = std::env::var(SECRET_VARIABLE) {
+        } else if let Ok(text) = std::env::var(SECRET_VARIABLE)
+            && !text.is_empty()
+        {
             Secret::parse_list(&text, SECRET_VARIABLE)?
         } else {
             return Err(ConfigError::new(format!(
