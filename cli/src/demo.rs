@@ -10,12 +10,12 @@ use driftgate_sim::report::percent;
 use driftgate_sim::trace::{Columns, Trace};
 use tokio::runtime::Runtime;
 
-use crate::figures::table;
+use crate::progress::{self, note};
 use crate::replay::drive::{Run, drive};
 use crate::replay::judge::judge;
 use crate::replay::loopback::Loopback;
 use crate::replay::workload::{Route, Workload};
-use crate::replay::{note, progress_bar};
+use crate::table::Table;
 use crate::{Outcome, output};
 
 const NODES: usize = 3;
@@ -66,7 +66,7 @@ pub fn run() -> anyhow::Result<Outcome> {
         .iter()
         .map(|request| request.time)
         .collect();
-    let bar = progress_bar(Duration::from_secs(SECONDS as u64));
+    let bar = progress::timed(Duration::from_secs(SECONDS as u64));
     bar.set_message(format!("{NODES} nodes"));
     let mut stopping = None;
     let run = drive(runtime.handle(), &cluster, &workload, &times, |progress| {
@@ -161,7 +161,7 @@ fn results(workload: &Workload, run: &Run, reports: &[Report; 3]) -> String {
     format!(
         "Each client may send {LIMIT} with a burst of {}, across {NODES} nodes and with no central store.\n\n{}",
         quota.burst(),
-        table(
+        Table::of_figures(
             [
                 "client",
                 "sends",

@@ -1,7 +1,7 @@
 //! The `driftgate` command.
 //!
 //! Each subcommand is a module with a clap `Args` and a `run(Args) -> anyhow::Result<Outcome>`.
-//! Results go to stdout through [`output`]; progress and logs go to stderr.
+//! Results go to stdout through [`output`]; [`progress`] and logs go to stderr.
 
 // `println!` panics on a closed pipe.
 #![warn(clippy::print_stdout)]
@@ -10,12 +10,12 @@ mod check_config;
 mod completions;
 mod demo;
 mod envoy;
-mod figures;
 mod keygen;
 mod logging;
 mod operator;
 mod output;
 mod probe;
+mod progress;
 mod remote;
 mod replay;
 mod serve;
@@ -26,7 +26,6 @@ mod table;
 mod token;
 mod tune;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -121,8 +120,7 @@ fn main() -> ExitCode {
         Ok(Outcome::Fine) => ExitCode::SUCCESS,
         Ok(Outcome::Failed) => ExitCode::from(1),
         Err(error) => {
-            // With stderr closed too, the exit status is all that is left to say it with.
-            let _ = writeln!(std::io::stderr(), "error: {error:#}");
+            progress::note(format_args!("error: {error:#}"));
             ExitCode::from(2)
         }
     }

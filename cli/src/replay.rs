@@ -9,14 +9,12 @@ mod remote;
 mod summary;
 pub mod workload;
 
-use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use driftgate::Config;
-use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use indicatif::HumanDuration;
 use tokio::runtime::Runtime;
 
 use self::drive::{Fleet, Run};
@@ -26,6 +24,7 @@ use self::pace::Pace;
 use self::remote::Remote;
 use self::summary::Summary;
 use self::workload::{Route, Workload};
+use crate::progress::{self, note};
 use crate::token::Token;
 use crate::{Outcome, output};
 
@@ -172,7 +171,7 @@ fn send(
     };
     let before = chatter();
     let interrupt = runtime.spawn(tokio::signal::ctrl_c());
-    let bar = progress_bar(pace.length());
+    let bar = progress::timed(pace.length());
     let run = drive::drive(runtime.handle(), fleet, enforced, &pace.times, |progress| {
         bar.set_position(progress.position.as_millis() as u64);
         bar.set_message(format!("{}/{} requests", progress.sent, pace.times.len()));
@@ -187,16 +186,4 @@ fn send(
         .zip(before)
         .map(|(after, before)| after.since(&before));
     (run, chatter)
-}
-
-/// A bar over a run of known length, whose position is in milliseconds.
-pub fn progress_bar(length: Duration) -> ProgressBar {
-    let style = ProgressStyle::with_template("{bar:32} {percent:>3}%  {msg}  {eta} left");
-    ProgressBar::new(length.as_millis() as u64).with_style(style.expect("the template is valid"))
-}
-
-/// Tells the user something that is not the result.
-pub fn note(text: impl std::fmt::Display) {
-    // A closed stderr is no reason to give up the run.
-    let _ = writeln!(std::io::stderr(), "{text}");
 }

@@ -5,15 +5,14 @@ mod swarm;
 mod targets;
 
 use std::fs::File;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use driftgate_sim::compare::compare;
 use driftgate_sim::scenario::READY;
 use driftgate_sim::{DecisionWriter, Scenario, Simulation, Summary};
-use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::progress::{self, note};
 use crate::{Outcome, output};
 
 #[derive(clap::Args)]
@@ -146,7 +145,7 @@ fn simulate(simulation: &Simulation, decisions: Option<&Path>) -> anyhow::Result
     let create = |path| DecisionWriter::new(simulation, File::create(path)?);
     let mut writer = decisions.map(create).transpose().with_context(context)?;
     let mut written = Ok(());
-    let bar = progress(simulation.duration().as_secs(), "simulated seconds")?;
+    let bar = progress::counted(simulation.duration().as_secs(), "simulated seconds");
     let mut shown = 0;
     let summary = simulation.run_with(|decided| {
         if let (Some(writer), Ok(())) = (&mut writer, &written) {
@@ -165,14 +164,4 @@ fn simulate(simulation: &Simulation, decisions: Option<&Path>) -> anyhow::Result
 fn print_scenario(scenario: &Scenario) -> anyhow::Result<Outcome> {
     output::print(scenario.to_toml()?.trim_end())?;
     Ok(Outcome::Fine)
-}
-
-pub fn progress(length: u64, unit: &str) -> anyhow::Result<ProgressBar> {
-    let template = format!("{{bar:32}} {{pos}}/{{len}} {unit}  {{eta}} left");
-    Ok(ProgressBar::new(length).with_style(ProgressStyle::with_template(&template)?))
-}
-
-pub fn note(text: impl std::fmt::Display) {
-    // A closed stderr must not cost the result.
-    let _ = writeln!(io::stderr(), "note: {text}");
 }

@@ -1,11 +1,16 @@
-//! A titled table of text, and how it looks in a terminal.
+//! A table of text, and how it looks in a terminal.
 
 use std::fmt;
 
+use comfy_table::{CellAlignment, presets};
+
 pub struct Table {
+    /// Empty for a table of figures, which the text around it explains.
     pub title: &'static str,
     pub headings: Vec<&'static str>,
     pub rows: Vec<Vec<String>>,
+    /// So many columns are aligned left, and those after them right.
+    labels: usize,
 }
 
 impl Table {
@@ -14,11 +19,24 @@ impl Table {
         headings: [&'static str; N],
         rows: impl IntoIterator<Item = [String; N]>,
     ) -> Self {
-        let row = |cells: [String; N]| cells.iter().map(|cell| printable(cell)).collect();
         Self {
             title,
+            ..Self::of_figures(headings, N, rows)
+        }
+    }
+
+    /// A table whose first `labels` columns name the figures in the rest.
+    pub fn of_figures<const N: usize>(
+        headings: [&'static str; N],
+        labels: usize,
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) -> Self {
+        let row = |cells: [String; N]| cells.iter().map(|cell| printable(cell)).collect();
+        Self {
+            title: "",
             headings: headings.into(),
             rows: rows.into_iter().map(row).collect(),
+            labels,
         }
     }
 }
@@ -38,23 +56,23 @@ pub fn printable(text: &str) -> String {
 
 impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // One very long cell should not push every other row's cells off the screen.
-        const WIDEST: usize = 60;
-        let rows = self
-            .rows
-            .iter()
-            .map(|row| row.iter().map(String::as_str).collect());
-        let lines: Vec<Vec<&str>> = std::iter::once(self.headings.clone()).chain(rows).collect();
-        let widest = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
-        let widths: Vec<_> = (0..self.headings.len()).filter_map(widest).collect();
-
-        f.write_str(self.title)?;
-        for line in &lines {
-            let pad = |(cell, &width): (&&str, &usize)| format!("  {cell:0$}", width.min(WIDEST));
-            let line: String = line.iter().zip(&widths).map(pad).collect();
-            write!(f, "\n{}", line.trim_end())?;
+        let mut table = comfy_table::Table::new();
+        table
+            .load_style(presets::NOTHING)
+            .set_header(&self.headings)
+            .add_rows(&self.rows);
+        for (index, column) in table.column_iter_mut().enumerate() {
+            column.set_padding((0, 2));
+            if index >= self.labels {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
         }
-        Ok(())
+        let text = table.trim_fmt();
+        if self.title.is_empty() {
+            return f.write_str(&text);
+        }
+        f.write_str(self.title)?;
+        text.lines().try_for_each(|line| write!(f, "\n  {line}"))
     }
 }
 

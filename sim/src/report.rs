@@ -11,6 +11,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 pub(crate) use self::chart::{Chart, Colour, Line, Stroke};
 use self::charts::Charts;
 pub use self::figures::{milliseconds, percent};
+use crate::check::RuleReport;
 use crate::compare::Row;
 use crate::{Simulation, Summary};
 
@@ -34,28 +35,28 @@ impl Report<'_> {
     pub fn page(&self) -> String {
         let charts = Charts::new(self.simulation, self.summary);
         let page = html! {
-                    (DOCTYPE)
-                    html lang="en" {
-                        head {
-                            meta charset="utf-8";
-                            meta name="viewport" content="width=device-width, initial-scale=1";
-                            meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                            title { (self.title) " · Driftgate simulation" }
-                            style { (PreEscaped(include_str!("report/page.css"))) }
-                        }
-                        body { main {
-                            (self.heading())
-                            (self.tiles())
-                            @for chart in charts.all() {
-                                figure { (chart.svg()) }
-                            }
-                            (self.comparison())
-                            (self.policies())
-                            (self.terms())
-        (self.faults())
-                        } }
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
+                    title { (self.title) " · Driftgate simulation" }
+                    style { (PreEscaped(include_str!("report/page.css"))) }
+                }
+                body { main {
+                    (self.heading())
+                    (self.tiles())
+                    @for chart in charts.all() {
+                        figure { (chart.svg()) }
                     }
-                };
+                    (self.comparison())
+                    (self.policies())
+                    (self.terms())
+                    (self.faults())
+                } }
+            }
+        };
         page.into_string()
     }
 
@@ -150,39 +151,10 @@ impl Report<'_> {
     }
 
     fn policies(&self) -> Markup {
-        let rows = self.summary.measures.rules.iter().map(|rule| {
-            let [offered, admitted, central] = [
-                rule.tokens.offered,
-                rule.tokens.admitted,
-                rule.tokens.central,
-            ]
-            .map(figures::count);
-            [
-                rule.name.clone(),
-                offered,
-                admitted,
-                central,
-                percent(rule.shortfall),
-                percent(rule.overshoot),
-                percent(rule.bound),
-            ]
-        });
+        let rows = self.summary.measures.rules.iter().map(RuleReport::cells);
         let about = "Central is what one ideal limiter admits of the same arrivals. Overshoot is the worst interval of any key, \
                      as a share of the burst; its bound is the dial plus what the faults may add.";
-        table(
-            "Policies",
-            about,
-            [
-                "policy",
-                "tokens offered",
-                "admitted",
-                "central",
-                "shortfall",
-                "overshoot",
-                "bound",
-            ],
-            rows,
-        )
+        table("Policies", about, RuleReport::HEADINGS, rows)
     }
 
     fn terms(&self) -> Markup {

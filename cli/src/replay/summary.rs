@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use driftgate_sim::check::{Client, Peak, Report, Tally};
+use driftgate_sim::check::{Client, Peak, Report, RuleReport, Tally};
 use driftgate_sim::report::percent;
 use indicatif::HumanCount;
 use serde::Serialize;
@@ -12,8 +12,7 @@ use super::drive::Run;
 use super::judge::{self, Drift};
 use super::metrics::Chatter;
 use super::workload::Workload;
-use crate::figures::table;
-use crate::table::printable;
+use crate::table::{Table, printable};
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -102,42 +101,10 @@ impl Summary {
         self.within_bound && self.measures.unanswered == 0
     }
 
-    fn policies(&self) -> String {
-        let used = self
-            .measures
-            .rules
-            .iter()
-            .filter(|rule| rule.requests.offered > 0);
-        let rows = used.map(|rule| {
-            let [offered, admitted, central] = [
-                rule.tokens.offered,
-                rule.tokens.admitted,
-                rule.tokens.central,
-            ]
-            .map(|count| HumanCount(count).to_string());
-            [
-                rule.name.clone(),
-                offered,
-                admitted,
-                central,
-                percent(rule.shortfall),
-                percent(rule.overshoot),
-                percent(rule.bound),
-            ]
-        });
-        table(
-            [
-                "policy",
-                "tokens offered",
-                "admitted",
-                "central",
-                "shortfall",
-                "overshoot",
-                "bound",
-            ],
-            1,
-            rows,
-        )
+    fn policies(&self) -> Table {
+        let rules = self.measures.rules.iter();
+        let used = rules.filter(|rule| rule.requests.offered > 0);
+        Table::of_figures(RuleReport::HEADINGS, 1, used.map(RuleReport::cells))
     }
 
     fn measures(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -195,7 +162,7 @@ impl Summary {
         Ok(())
     }
 
-    fn refused_most(&self) -> String {
+    fn refused_most(&self) -> Table {
         let clients = self
             .measures
             .refused_most
@@ -219,7 +186,7 @@ impl Summary {
                 as_written,
             ]
         });
-        table(
+        Table::of_figures(
             [
                 "refused most",
                 "policy",

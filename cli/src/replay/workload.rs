@@ -263,7 +263,7 @@ pub fn choose(all: &[PolicySpec], named: &[String], running: bool) -> anyhow::Re
             "policy `{}` cannot be replayed: {obstacle}",
             spec.name
         );
-        super::note(format!("policy `{}` is left out: {obstacle}", spec.name));
+        crate::progress::note(format!("policy `{}` is left out: {obstacle}", spec.name));
     }
     ensure!(!chosen.is_empty(), "no policy can be replayed");
     ensure!(

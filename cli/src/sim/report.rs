@@ -9,7 +9,7 @@ use driftgate_sim::report::Report;
 use driftgate_sim::{Simulation, Summary};
 use serde::Serialize;
 
-use crate::figures::table;
+use crate::table::Table;
 
 #[derive(Serialize)]
 pub struct Results<'a> {
@@ -49,7 +49,7 @@ impl fmt::Display for Results<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.summary.fmt(f)?;
         if !self.comparison.is_empty() {
-            let rows = table(Row::HEADINGS, 1, self.comparison.iter().map(Row::cells));
+            let rows = Table::of_figures(Row::HEADINGS, 1, self.comparison.iter().map(Row::cells));
             write!(f, "\n\nThe same arrivals, without retries:\n\n{rows}")?;
         }
         Ok(())

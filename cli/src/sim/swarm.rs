@@ -5,8 +5,8 @@ use driftgate_sim::swarm;
 use rayon::prelude::*;
 use serde_json::json;
 
-use super::{Args, print_scenario, progress};
-use crate::{Outcome, output};
+use super::{Args, print_scenario};
+use crate::{Outcome, output, progress};
 
 pub fn run(count: u64, args: &Args) -> anyhow::Result<Outcome> {
     let first = args.seed.unwrap_or(1);
@@ -20,7 +20,7 @@ pub fn run(count: u64, args: &Args) -> anyhow::Result<Outcome> {
     let last = first
         .checked_add(count - 1)
         .context("the last seed would be too large")?;
-    let bar = progress(count, "seeds")?;
+    let bar = progress::counted(count, "seeds");
     let failures: Vec<_> = (first..=last)
         .into_par_iter()
         .filter_map(|seed| {

@@ -10,7 +10,8 @@ use driftgate_sim::targets::{Case, Options};
 use driftgate_sim::trace::{Columns, Trace};
 use rayon::prelude::*;
 
-use super::{note, print_scenario, progress};
+use super::print_scenario;
+use crate::progress::{self, note};
 use crate::{Outcome, output};
 
 #[derive(clap::Args)]
@@ -58,7 +59,7 @@ pub fn run(words: &[String], args: &super::Args) -> anyhow::Result<Outcome> {
         note("the row of real traces is left out: name some with --trace");
     }
 
-    let bar = progress(cases.len() as u64, "cases")?;
+    let bar = progress::counted(cases.len() as u64, "cases");
     let measure = |case: &&Case| case.measure().inspect(|_| bar.inc(1));
     let findings: Result<Vec<_>, _> = cases.par_iter().with_max_len(1).map(measure).collect();
     bar.finish_and_clear();

@@ -1,5 +1,33 @@
 //! Numbers as a reader wants them.
 
+use crate::check::RuleReport;
+
+impl RuleReport {
+    /// The headings of [`cells`](Self::cells).
+    pub const HEADINGS: [&'static str; 7] = [
+        "policy",
+        "tokens offered",
+        "admitted",
+        "central",
+        "shortfall",
+        "overshoot",
+        "bound",
+    ];
+
+    /// The policy's row of a table.
+    pub fn cells(&self) -> [String; 7] {
+        [
+            self.name.clone(),
+            count(self.tokens.offered),
+            count(self.tokens.admitted),
+            count(self.tokens.central),
+            percent(self.shortfall),
+            percent(self.overshoot),
+            percent(self.bound),
+        ]
+    }
+}
+
 /// A fraction as a percentage, such as `12.5%`. Only zero is shown as `0%`.
 pub fn percent(fraction: f64) -> String {
     match fraction * 100.0 {
