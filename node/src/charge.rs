@@ -143,6 +143,19 @@ impl Node {
             decisions.push(decision);
             return Some(decisions);
         }
+        let mut decisions = Decisions::default();
+        let keep = |verdict| {
+            decisions.push(Decision {
+                verdict,
+                shadow: false,
+                held: None,
+            });
+        };
+        let any_shadow = charges.iter().any(|charge| charge.shadow);
+        if !any_shadow && table.try_admit_all(&SystemClock, charges.iter().map(Charge::plain), keep)
+        {
+            return Some(decisions);
+        }
         let verdicts = table.try_check_all(&SystemClock, &enforced(charges))?;
         Some(assemble(charges, verdicts))
     }

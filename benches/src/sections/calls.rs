@@ -14,6 +14,7 @@ use crate::support::table::{Table, nanos};
 use crate::support::timing::{self, Batch, Sample, Until, batch, measure};
 
 const SLICE: Until = Until::Elapsed(Duration::from_millis(150));
+const OVERRIDES: &str = "100,000 overrides";
 const MOST_LIMITS: usize = 16;
 
 pub fn run(options: &Options) {
@@ -21,7 +22,7 @@ pub fn run(options: &Options) {
         "Elapsed time for each allowed call, on one thread.",
         &["Case", "hot key", "Zipf 10,000"],
     );
-    let cluster = Cluster::start(&policies());
+    let cluster = Cluster::start(&policies(100_000 * usize::from(options.wants(OVERRIDES))));
     let traffic = [keys::hot(), keys::zipf()];
     let row_of = |name: &str, traffic: &[Vec<String>; 2], call: Batch| {
         if options.wants(name) {
@@ -47,7 +48,7 @@ pub fn run(options: &Options) {
     let long_keys = traffic.each_ref().map(long);
     row_of("64-byte keys", &long_keys, timing::try_check(&api));
     let overridden = cluster.limiter("overridden");
-    row("100,000 overrides", timing::try_check(&overridden));
+    row(OVERRIDES, timing::try_check(&overridden));
     row("peek", batch(|key| api.peek(key).is_allowed()));
     row("reserve, then settle", reserve(&api));
 
@@ -68,11 +69,11 @@ pub fn run(options: &Options) {
     }
 }
 
-fn policies() -> String {
+fn policies(overrides: usize) -> String {
     let mut toml = ALGORITHMS.map(roomy_policy).concat();
     toml.extend((0..MOST_LIMITS).map(|nth| Rate::AMPLE.policy(&format!("limit-{nth}"))));
     toml += &(Rate::AMPLE.policy("overridden") + "[policy.overrides]\n");
-    for nth in 0..100_000 {
+    for nth in 0..overrides {
         let (key, count) = (keys::key(nth), 1_000_000_000 + nth);
         writeln!(toml, "{key:?} = {{ limit = \"{count}/s\" }}").unwrap();
     }
@@ -116,8 +117,8 @@ fn all_of<'a, const N: usize>(cluster: &'a Cluster, limiters: &'a [Limiter]) -> 
 /// One node spends more than its third of a key's rate, so each check needs the fine clock to
 /// know that its loan still holds.
 fn on_borrowed_refill(unhindered: f64, keys: &[String]) -> f64 {
-    // No more than the node could spend if loans were free: its share alone would be too little.
-    let limit = format!("{}/s", (0.9e9 / unhindered) as u64);
+    // Such checks take about three times as long, so they spend about two thirds of this.
+    let limit = format!("{}/s", (0.5e9 / unhindered) as u64);
     let cluster = Cluster::start(&policy("api", &limit, ""));
     let api = cluster.limiter("api");
     let call = timing::check(&api);

@@ -35,6 +35,11 @@ impl<T> Lock<T> {
         self.mutex.try_lock().unwrap_or_else(|| self.wait())
     }
 
+    #[inline(always)]
+    pub(super) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        self.mutex.try_lock()
+    }
+
     /// For work that takes the lock again and again, and would otherwise starve a check.
     pub(super) fn lock_after_waiters(&self) -> Guard<'_, T> {
         for _ in 0..MOST_COURTESIES {

@@ -155,7 +155,7 @@ impl Table {
 
     /// Decides a request from local state. `None` means that the view has the tokens and the
     /// node has none on hand: [`Engine::enqueue`](crate::Engine::enqueue) will borrow them.
-    #[inline]
+    #[inline(always)]
     pub fn try_check(
         &self,
         clock: &impl Clock,
@@ -179,7 +179,9 @@ impl Table {
             cost,
             reserve: false,
         };
-        self.check_any(shard, clock, hash, place, &charge)
+        // Unwrapped and wrapped again, so that only this way's verdict has to pass through memory.
+        let verdict = self.check_any(shard, clock, hash, place, &charge)?;
+        Some(verdict)
     }
 
     /// The rest of [`Self::try_check`]: new keys, and keys that are not plain.

@@ -3,15 +3,67 @@
 //! It decides exactly as [`Bucket`] does, in a third of the instructions, because it works each
 //! level out once and has no other algorithm to allow for. A test holds the two together.
 
+use super::Table;
 use super::bucket::{Bucket, MOST_STRIKES};
 use super::entry::{Mark, Tick};
 use super::shard::{Common, Shard};
 use super::slab::Place;
 use crate::amount::{Grains, Part};
 use crate::ids::PolicyId;
-use crate::policy::Algorithm;
-use crate::time::COARSE_STEP;
-use crate::verdict::{MOMENT, Refusal, Verdict};
+use crate::policy::{Algorithm, Scale};
+use crate::time::{COARSE_STEP, Clock, Instant};
+use crate::verdict::{Charge, MOMENT, Refusal, Verdict};
+
+/// A request under more limits than this is likely to have two of them in one shard.
+const MOST_CHARGES: usize = 16;
+
+impl Table {
+    /// The short way through [`try_check_all`](Self::try_check_all): if every charge is plainly
+    /// admitted it makes them all, and gives `each` their verdicts in order. Otherwise it changes
+    /// nothing and says `false`, which is not a refusal.
+    #[inline]
+    pub fn try_admit_all<'a>(
+        &self,
+        clock: &impl Clock,
+        charges: impl DoubleEndedIterator<Item = Charge<'a>> + ExactSizeIterator,
+        mut each: impl FnMut(Verdict),
+    ) -> bool {
+        charges.len() <= MOST_CHARGES
+            && (self.admit_last(clock.coarse(), charges, &mut each)).is_some()
+    }
+
+    /// Holds the last charge's lock while the earlier ones are made. No lock is waited for, so
+    /// their order does not matter, and a key that is named twice finds its shard taken.
+    fn admit_last<'a>(
+        &self,
+        now: Instant,
+        mut charges: impl DoubleEndedIterator<Item = Charge<'a>>,
+        each: &mut impl FnMut(Verdict),
+    ) -> Option<()> {
+        let Some(Charge {
+            policy,
+            key,
+            cost,
+            reserve,
+        }) = charges.next_back()
+        else {
+            return Some(());
+        };
+        let hash = self.common.hash(policy, key);
+        let mut shard = self.shards[self.shard_of(hash)].try_lock()?;
+        shard.advance(now);
+        let place = shard.find(hash, policy, key)?;
+        let (mut bucket, view, hand) = shard.weigh(policy, place, cost)?;
+        if reserve || view.deficit > bucket.quota.full || bucket.is_short(hand) {
+            return None;
+        }
+        self.admit_last(now, charges, each)?;
+        let (verdict, raised) = bucket.admit_plain(cost, view, hand);
+        shard.note_admission(&self.common, policy, place, raised);
+        each(verdict);
+        Some(())
+    }
+}
 
 impl Shard {
     /// Decides a request, or changes nothing and gives `None` if that takes the general way.
@@ -23,6 +75,32 @@ impl Shard {
         place: Place,
         cost: u64,
     ) -> Option<Verdict> {
+        let (mut bucket, view, hand) = self.weigh(policy, place, cost)?;
+        let short = bucket.is_short(hand);
+        if view.deficit > bucket.quota.full {
+            let deficit = view.deficit - bucket.quota.cost(cost);
+            let verdict = bucket.refuse_plain(cost, deficit, short)?;
+            let refusals = bucket.entry.refusals;
+            self.stats.count(policy, false);
+            self.stats.note_refusal(place, refusals, &self.slab);
+            return Some(verdict);
+        }
+        if short {
+            return None;
+        }
+        let (verdict, raised) = bucket.admit_plain(cost, view, hand);
+        self.note_admission(common, policy, place, raised);
+        Some(verdict)
+    }
+
+    /// If the key is plain, its bucket, and its view and hand as they would be with `cost` taken.
+    #[inline(always)]
+    fn weigh(
+        &mut self,
+        policy: PolicyId,
+        place: Place,
+        cost: u64,
+    ) -> Option<(Bucket<'_>, Raised, Raised)> {
         let entry = self.slab.get_mut(place);
         // Not by the entry's policy: this way the quota is fetched while the entry is.
         let quota = self.terms.rule(policy)?.policy.tier(entry.tier);
@@ -33,8 +111,7 @@ impl Shard {
         {
             return None;
         }
-        let marks = entry.marks;
-        let mut bucket = Bucket {
+        let bucket = Bucket {
             quota,
             entry,
             now: self.time.now,
@@ -45,24 +122,15 @@ impl Shard {
         let grains = quota.cost(cost);
         let view = bucket.raised(bucket.entry.view, Part::WHOLE, grains);
         let hand = bucket.raised(bucket.entry.hand, bucket.entry.share, grains);
-        let short = hand.deficit > quota.room(bucket.entry.share);
-        if view.deficit > quota.full {
-            let verdict = bucket.refuse_plain(cost, view.deficit - grains, short)?;
-            let refusals = bucket.entry.refusals;
-            self.stats.count(policy, false);
-            self.stats.note_refusal(place, refusals, &self.slab);
-            return Some(verdict);
-        }
-        if short {
-            return None;
-        }
-        let verdict = bucket.admit_plain(cost, view, hand);
-        let raised = bucket.entry.marks & !marks;
+        Some((bucket, view, hand))
+    }
+
+    #[inline(always)]
+    fn note_admission(&mut self, common: &Common, policy: PolicyId, place: Place, raised: u8) {
         self.stats.count(policy, true);
         if raised != 0 {
             self.signal(common, place, raised);
         }
-        Some(verdict)
     }
 }
 
@@ -84,8 +152,24 @@ impl Bucket<'_> {
         }
     }
 
+    /// Says the algorithm outright, so that the caller's tests of it compile away.
     #[inline(always)]
-    fn admit_plain(&mut self, cost: u64, view: Raised, hand: Raised) -> Verdict {
+    fn bucket_scale(&self) -> Scale {
+        Scale {
+            algorithm: Algorithm::TokenBucket,
+            ..self.quota.scale
+        }
+    }
+
+    #[inline(always)]
+    fn is_short(&self, hand: Raised) -> bool {
+        hand.deficit > self.quota.room(self.entry.share)
+    }
+
+    /// The verdict, and the marks that are new.
+    #[inline(always)]
+    fn admit_plain(&mut self, cost: u64, view: Raised, hand: Raised) -> (Verdict, u8) {
+        let marks = self.entry.marks;
         if self.clustered {
             let low = self.is_low(hand.deficit);
             self.count_unsent(cost as i64, view.deficit);
@@ -96,13 +180,14 @@ impl Bucket<'_> {
         (self.entry.view, self.entry.hand) = (view.full_at, hand.full_at);
         self.entry.strikes = self.entry.strikes.saturating_sub(1);
         self.entry.touched = Tick::of(self.now);
-        Verdict {
+        let verdict = Verdict {
             deficit: view.deficit,
             cost,
             charged: true,
             exempt: false,
-            ..Verdict::outright(self.quota.scale, None)
-        }
+            ..Verdict::outright(self.bucket_scale(), None)
+        };
+        (verdict, self.entry.marks & !marks)
     }
 
     #[inline(always)]
@@ -123,7 +208,7 @@ impl Bucket<'_> {
             cost,
             wait: u64::from(waits_for_loan) * (MOMENT + COARSE_STEP).as_nanos() as u64,
             hammered,
-            ..Verdict::outright(self.quota.scale, Some(Refusal::Exhausted))
+            ..Verdict::outright(self.bucket_scale(), Some(Refusal::Exhausted))
         })
     }
 }
@@ -133,11 +218,9 @@ mod tests {
     use std::sync::Arc;
     use std::time::Duration;
 
-    use super::super::{IfShort, Rule, Table, Terms, Turn};
+    use super::super::{IfShort, Rule, Terms, Turn};
     use super::*;
     use crate::policy::{Overshoot, Policies, PolicySpec};
-    use crate::time::{Clock, Instant};
-    use crate::verdict::Charge;
 
     const POLICY: PolicyId = PolicyId(0);
 
@@ -228,5 +311,41 @@ mod tests {
                 assert_eq!(left, right, "seed {seed}, step {step}");
             }
         }
+    }
+
+    #[test]
+    fn several_limits_are_charged_as_the_general_way_charges_them() {
+        let mut short_ways = 0;
+        for seed in 0..100 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let terms = terms(&mut rng);
+            let [short, general] =
+                [(); 2].map(|()| Table::new(&terms, 100_000, true, seed, Instant::ZERO));
+            let mut now = Instant::ZERO;
+            for step in 0..100 {
+                now = now + Duration::from_millis(rng.u64(..300));
+                let charges = [(); 3].map(|()| Charge {
+                    policy: POLICY,
+                    key: rng.choice(["key", "a", "b", "c", "d", "e"]).unwrap(),
+                    cost: rng.u64(1..3),
+                    reserve: false,
+                });
+                let mut verdicts = Some(crate::Verdicts::new());
+                let keep = |verdict| verdicts.as_mut().unwrap().push(verdict);
+                if short.try_admit_all(&now, charges.into_iter(), keep) {
+                    short_ways += 1;
+                } else {
+                    verdicts = short.try_check_all(&now, &charges);
+                }
+                let expected = general.try_check_all(&now, &charges);
+                assert_eq!(
+                    format!("{verdicts:?}"),
+                    format!("{expected:?}"),
+                    "seed {seed}, step {step}"
+                );
+                assert_eq!(look(&short, now, false, 0), look(&general, now, false, 0));
+            }
+        }
+        assert!(short_ways > 500, "{short_ways}");
     }
 }
