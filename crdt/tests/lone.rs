@@ -139,11 +139,11 @@ fn a_flood_of_one_off_keys_neither_resets_exhausted_keys_nor_locks_out_new_ones(
     let mut node = Cluster::new(1, settings, policies(&["name = 'p'; limit = '5/h'"]));
     let abusers: Vec<String> = (0..900).map(|n| format!("abuser-{n}")).collect();
     assert!(abusers.iter().all(|key| node.admitted(0, key, 6) == 5));
-    assert!((0..2_000_000).all(|n| node.check(0, &n.to_string()).is_allowed()));
+    assert!((0..10_000_000).all(|n| node.check(0, &n.to_string()).is_allowed()));
     assert_eq!(node.keys(0), 1000);
     assert!(abusers.iter().all(|key| node.admitted(0, key, 1) == 0));
     assert_eq!(node.admitted(0, "newcomer", 9), 5);
-    assert!(node.table(0).stats().evictions > 1_000_000);
+    assert!(node.table(0).stats().evictions > 9_000_000);
 }
 
 #[test]

@@ -1,11 +1,11 @@
 //! How the request path tells the engine that it has left work.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use parking_lot::Mutex;
+use std::sync::atomic::Ordering;
 
 use super::entry::Mark;
+// From the parent, so that the model check in `tests/signals.rs` can put loom's in their place.
+use super::{AtomicBool, Mutex};
 
 /// For each mark, the shards that have it. A shard lists itself only when its first key gets the
 /// mark, so this is off the path of nearly every check.
