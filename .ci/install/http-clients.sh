@@ -5,7 +5,6 @@ tools="$PWD/target/tools"
 
 command -v curl >/dev/null || apt-get install -y -qq --no-install-recommends curl
 command -v npm >/dev/null || apt-get install -y -qq --no-install-recommends nodejs npm
-python3 -m pip --version >/dev/null || apt-get install -y -qq --no-install-recommends python3-pip
 
 python3 -m pip install --quiet --disable-pip-version-check --upgrade --target "$tools/python" \
     urllib3==2.8.1 http-sf==1.5.0
