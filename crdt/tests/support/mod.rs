@@ -144,7 +144,9 @@ impl Cluster {
             };
             engine.advance(self.now);
             while let Some(transmit) = engine.poll_transmit() {
-                let to = self.ids[&transmit.to];
+                let Some(&to) = self.ids.get(&transmit.to) else {
+                    continue;
+                };
                 self.frames.push(transmit.frame.clone());
                 if self.cut.contains(&from) == self.cut.contains(&to) {
                     self.wire
