@@ -65,7 +65,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
             seeds,
             secret.clone(),
         ));
-        nodes.push(Node::start(config).await?);
+        nodes.push(Node::spawn(config).await?);
     }
 
     let mut ports = Vec::new();

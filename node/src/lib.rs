@@ -7,8 +7,6 @@
 //! ```no_run
 //! # async fn example() -> Result<(), driftgate::Error> {
 //! let node = driftgate::Node::start(driftgate::Config::load("driftgate.toml")?).await?;
-//! node.ready().await;
-//!
 //! let api = node.limiter("api")?;
 //! let decision = api.check("alice").await;
 //! if !decision.is_allowed() {

@@ -1,6 +1,6 @@
 //! A running node, and the calls that steer it.
 
-use std::{fmt, net::SocketAddr, sync::Arc};
+use std::{fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
 use driftgate_crdt::{Policies, Policy, PolicyId};
@@ -30,9 +30,29 @@ pub(crate) struct Inner {
 }
 
 impl Node {
-    /// Starts a node. It answers checks at once; in a cluster, wait for [`ready`](Self::ready)
-    /// before sending it traffic, because until then it has only the tokens that it can borrow.
+    /// Starts a node, and waits until it [is ready](Self::is_ready), so that its first checks are
+    /// not refused for want of a share.
+    ///
+    /// A lone node is ready at once. A member takes a little over one drift window, or about four
+    /// if some of its seeds do not answer. After ten the node is returned, ready or not.
     pub async fn start(config: Config) -> Result<Self, Error> {
+        let patience = config.settings().drift_window.max(Duration::from_secs(1)) * 10;
+        let node = Self::spawn(config).await?;
+        if !node.is_ready() {
+            // The caller's runtime may have no timers.
+            let timer = async move { tokio::time::sleep(patience).await };
+            tokio::select! {
+                () = node.ready() => {}
+                _ = node.parts().runtime.spawn(timer) => {}
+            }
+        }
+        Ok(node)
+    }
+
+    /// Starts a node without waiting for it to join, for a program that has a readiness check of
+    /// its own or starts several nodes. Until it is [`ready`](Self::ready) it has only the tokens
+    /// that it can borrow.
+    pub async fn spawn(config: Config) -> Result<Self, Error> {
         let policies = config.validate().map_err(ConfigError::from)?;
         #[cfg(feature = "layer")]
         config.http.stamp_secrets()?;

@@ -31,7 +31,7 @@ async fn cluster(configs: &[&str]) -> Vec<Node> {
             seeds,
             secret.clone(),
         ));
-        nodes.push(Node::start(config).await.unwrap());
+        nodes.push(Node::spawn(config).await.unwrap());
     }
     driftgate_tests::wait_until("the nodes are one cluster", || {
         let formed = |node: &Node| node.is_ready() && node.status().members.len() == configs.len();

@@ -58,7 +58,7 @@ impl Loopback {
                 .specs()
                 .into_iter()
                 .fold(Config::builder(), |builder, spec| builder.policy(spec));
-            let node = Node::start(builder.cluster(cluster.clone()).build()?)
+            let node = Node::spawn(builder.cluster(cluster.clone()).build()?)
                 .await
                 .context("cannot start a node on loopback")?;
             cluster

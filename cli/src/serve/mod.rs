@@ -55,7 +55,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     }
     // Before the node starts, so that a port in use does not make the cluster deal shares twice.
     let listeners = bind(&setup.config).await?;
-    let node = Node::start(setup.config.clone()).await?;
+    let node = Node::spawn(setup.config.clone()).await?;
     let daemon = Arc::new(Daemon::new(node, setup)?);
 
     let workers = Workers::start().context("cannot start the serving threads")?;

@@ -25,7 +25,6 @@ impl Pair {
             .policy(policy)
             .cluster(cluster);
         let node = Node::start(config.build().unwrap()).await.unwrap();
-        node.ready().await;
         let socket = std::net::UdpSocket::bind(listen).unwrap();
         let runtime = quinn::default_runtime().unwrap();
         let endpoint = Endpoint::new(tls.endpoint("odd"), None, socket, runtime).unwrap();

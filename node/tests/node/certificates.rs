@@ -48,7 +48,7 @@ async fn the_authority_is_replaced_while_the_cluster_serves_and_strangers_stay_o
     let mut nodes = Vec::new();
     for index in 0..2 {
         let files = issue(&at(index), "limits.test", &old, &[&old]);
-        nodes.push(Node::start(config(files, &nodes)).await.unwrap());
+        nodes.push(Node::spawn(config(files, &nodes)).await.unwrap());
     }
     formed(&nodes).await;
 
@@ -69,7 +69,7 @@ async fn the_authority_is_replaced_while_the_cluster_serves_and_strangers_stay_o
     let retired = issue(&at(2), "limits.test", &old, &[&old, &new]);
     let other_service = issue(&at(3), "billing.test", &new, &[&new]);
     for files in [retired, other_service] {
-        let stranger = Node::start(config(files, &nodes)).await.unwrap();
+        let stranger = Node::spawn(config(files, &nodes)).await.unwrap();
         eventually("it is refused", || is_degraded(&stranger, "peer_refused")).await;
         assert_eq!(stranger.status().members.len(), 1);
     }

@@ -26,6 +26,17 @@ async fn one_node_borrows_a_whole_burst_and_the_others_see_it() {
 }
 
 #[tokio::test]
+async fn the_first_check_after_a_start_is_admitted_even_if_a_seed_is_silent() {
+    let silent = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let toml = policy("api", "90/day", "max_wait = \"0s\"");
+    let mut config = member(&toml, &Secret::generate(), &[]);
+    let cluster = config.cluster.as_mut().unwrap();
+    cluster.seeds.push(silent.local_addr().unwrap().to_string());
+    let node = Node::start(config).await.unwrap();
+    assert_eq!(admitted(&node.limiter("api").unwrap(), "alice", 5).await, 5);
+}
+
+#[tokio::test]
 async fn a_cancelled_check_leaves_nothing_charged_and_no_permit_held() {
     let jobs = policy(
         "jobs",

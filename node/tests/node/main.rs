@@ -35,7 +35,7 @@ fn member(toml: &str, secret: &Secret, peers: &[Node]) -> Config {
 async fn start_cluster(size: usize, toml: &str) -> Vec<Node> {
     let (secret, mut nodes) = (Secret::generate(), Vec::new());
     for _ in 0..size {
-        nodes.push(Node::start(member(toml, &secret, &nodes)).await.unwrap());
+        nodes.push(Node::spawn(member(toml, &secret, &nodes)).await.unwrap());
     }
     formed(&nodes).await;
     nodes

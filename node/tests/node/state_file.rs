@@ -70,7 +70,7 @@ async fn a_whole_cluster_restarts_and_counts_each_spend_once() {
         for index in 0..3 {
             let mut config = member(&policies(), &secret, &nodes);
             config.node.state_file = Some(directory.path().join(index.to_string()));
-            nodes.push(Node::start(config).await.unwrap());
+            nodes.push(Node::spawn(config).await.unwrap());
         }
         formed(&nodes).await;
         assert!(nodes.iter().all(|node| left(node, "alice") == expected));
