@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::{BufMut, Bytes};
 use driftgate_crdt::{MAX_FRAME, NodeId};
-use quinn::{Connection, ReadToEndError, RecvStream};
+use quinn::{Connection, RecvStream};
 use tokio::{sync::Semaphore, time::Instant};
 
 use super::hello::Hello;
@@ -122,10 +122,14 @@ pub(super) async fn read_frame(mut stream: RecvStream) -> Result<Vec<u8>, ReadFr
     if length > MAX_LENGTH {
         return Err(ReadFrameError::TooLong(length));
     }
-    match stream.read_to_end(length).await {
-        Ok(frame) if frame.len() == length => Ok(frame),
-        Ok(_) | Err(ReadToEndError::TooLong) => Err(ReadFrameError::WrongLength),
-        Err(ReadToEndError::Read(_)) => Err(ReadFrameError::Lost),
+    // Not `read_to_end`: it reads out of order, and after an ordered read quinn then counts a
+    // retransmitted packet twice, which loses the frame and can panic.
+    let mut frame = vec![0; length];
+    stream.read_exact(&mut frame).await?;
+    match stream.read(&mut [0]).await {
+        Ok(None) => Ok(frame),
+        Ok(Some(_)) => Err(ReadFrameError::WrongLength),
+        Err(_) => Err(ReadFrameError::Lost),
     }
 }
 
