@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+use driftgate::{Limiter, Refusal};
+use tokio::task::JoinSet;
+
 use crate::Options;
 use crate::support::cluster::{Cluster, block_on};
 use crate::support::peers::{self, Rate, Rateguard};
@@ -114,6 +117,23 @@ pub fn run(options: &Options) {
     }
 }
 
+/// Spends each key's whole burst on this node, which borrows the other nodes' shares for it.
+async fn exhaust(limiter: &Limiter, keys: &[String], burst: u32) {
+    let mut spending = JoinSet::new();
+    for key in keys {
+        let (limiter, key) = (limiter.clone(), key.clone());
+        spending.spawn(async move {
+            while limiter.check_n(&key, burst.into()).await.refusal() == Some(Refusal::NotOnHand) {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+        });
+        if spending.len() == 1000 {
+            spending.join_next().await;
+        }
+    }
+    spending.join_all().await;
+}
+
 struct Case {
     traffic: Traffic,
     rate: Rate,
@@ -169,12 +189,9 @@ impl Case {
             batch(|key| foldhash.check_key(key).is_ok()),
         ];
         if self.rate == Rate::SCARCE {
-            // Settling above the estimate spends the whole burst here, without a loan for each key.
-            block_on(async {
-                for key in &self.known {
-                    api.reserve(key, 1).await.settle(self.rate.burst.into());
-                }
-            });
+            block_on(exhaust(&api, &self.known, self.rate.burst));
+            // By then the loans have ended.
+            std::thread::sleep(Duration::from_secs(2));
         }
         contenders[2..].iter().for_each(|peer| self.fill(peer));
         self.wait_for_gossip();

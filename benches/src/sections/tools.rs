@@ -39,7 +39,7 @@ fn scenario(seconds: u64, limit: &str, traffic: &str) -> String {
 fn commands(options: &Options, directory: &Path) {
     let table = Table::new(
         "Whole commands, on nine nodes in three regions; `replay` on three loopback nodes.",
-        &["Command", "requests", "time", "million requests/s"],
+        &["Command", "requests", "time", "requests/s"],
     );
     let binary = host::binary();
     let row = |name: &str, requests: u64, target: bool, file: &str, arguments: &[&str]| {
@@ -51,7 +51,7 @@ fn commands(options: &Options, directory: &Path) {
         command.current_dir(directory).args(arguments);
         let taken = time_of(1, || host::output(command.arg("input.toml")));
         let rate = requests as f64 / taken.as_secs_f64();
-        let mut shown = format!("{:.2}", rate / 1e6);
+        let mut shown = format!("{rate:.0}");
         if target {
             shown = judged(shown, rate >= SIMULATED_PER_SECOND);
         }

@@ -65,19 +65,12 @@ pub fn resident() -> f64 {
     size.trim_end_matches(" kB").parse::<f64>().unwrap() * 1024.0
 }
 
-/// Runs `work`, and whatever it starts, on the first or the second half of the cores.
-pub fn on_half<T>(half: usize, work: impl FnOnce() -> T) -> T {
+/// Runs `work`, and whatever it starts, on the `nth` core alone.
+pub fn on_core<T>(nth: usize, work: impl FnOnce() -> T) -> T {
     let all = sched_getaffinity(None).unwrap();
-    let cores: Vec<_> = (0..CpuSet::MAX_CPU)
-        .filter(|&core| all.is_set(core))
-        .collect();
-    let mut halves = cores.chunks(cores.len().div_ceil(2)).cycle();
+    let cores = (0..CpuSet::MAX_CPU).filter(|&core| all.is_set(core));
     let mut chosen = CpuSet::new();
-    halves
-        .nth(half)
-        .unwrap()
-        .iter()
-        .for_each(|&core| chosen.set(core));
+    chosen.set(cores.cycle().nth(nth).unwrap());
     sched_setaffinity(None, &chosen).unwrap();
     let result = work();
     sched_setaffinity(None, &all).unwrap();

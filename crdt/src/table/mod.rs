@@ -119,6 +119,11 @@ impl Table {
         self.common.signals.wake_with(Box::new(waker));
     }
 
+    /// How many keys there are, counting a long one as several. It takes no lock.
+    pub fn key_count(&self) -> usize {
+        self.len()
+    }
+
     /// The policies in force.
     pub fn policies(&self) -> Policies {
         self.registry.read().policies.clone()

@@ -22,9 +22,9 @@ use crate::support::table::{Table, judged, percent};
 const LEAD_TIME: Duration = Duration::from_secs(2);
 
 pub fn run(options: &Options) {
-    let (seconds, brief) = options.pick((6.0, 2.0), (20.0, 5.0));
+    let (seconds, brief) = options.pick((6.0, 2.0), (60.0, 5.0));
     let mut costs = Vec::new();
-    for nodes in [9, 30] {
+    for nodes in [3, 9, 30] {
         let name = format!("{nodes} nodes");
         if !options.wants(&name) {
             continue;
@@ -36,6 +36,10 @@ pub fn run(options: &Options) {
             Load::Idle,
             fleet.run(Load::Idle, brief).1,
         ));
+        // The smallest fleet only shows how the idle cost grows.
+        if nodes == 3 {
+            continue;
+        }
         let (ours, rivals) = std::thread::scope(|scope| {
             // Its burst is per node, so it can be given the whole burst or a node's part of it.
             let bursts = [LIMIT, LIMIT / nodes as u32]

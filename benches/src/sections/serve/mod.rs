@@ -60,7 +60,7 @@ pub fn run(options: &Options) {
         node.set_env("DRIFTGATE_ENVOY_LISTEN", listen);
     }
     let [hyper, tonic] = [free_address(), free_address()];
-    let (empty, (redis, script), nginx) = host::on_half(0, || {
+    let (empty, (redis, script), nginx) = host::on_core(0, || {
         let empty = Child::spawn(&EMPTY_HANDLERS, [hyper, tonic]);
         cluster.start_all();
         (
@@ -110,7 +110,7 @@ pub fn run(options: &Options) {
             latency: 1e9 / load.run(&directory, 1).rate,
         }
     };
-    let round = |_| host::on_half(1, || contenders.each_ref().map(measure));
+    let round = |_| host::on_core(1, || contenders.each_ref().map(measure));
     let rounds: Vec<_> = (0..options.rounds()).map(round).collect();
     let figures: [Figures; 8] = std::array::from_fn(|nth| Figures {
         rate: median(rounds.iter().map(|round| round[nth].rate)),
@@ -119,7 +119,7 @@ pub fn run(options: &Options) {
     });
 
     let table = Table::new(
-        "Each server on half of the cores and its load on the others, with 64 requests in flight \
+        "Each server on one core and its load on another, with 64 requests in flight \
          on one allowed key. The round trip is that of one request at a time.",
         &[
             "Interface",

@@ -11,9 +11,10 @@ use envoy_types::pb::envoy::service::ratelimit::v3::rate_limit_service_server::{
     RateLimitService, RateLimitServiceServer,
 };
 use envoy_types::pb::envoy::service::ratelimit::v3::{RateLimitRequest, RateLimitResponse};
-use hyper::server::conn::http1;
+use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 
 use crate::support::child::{self, Process, Role};
@@ -118,20 +119,30 @@ impl RateLimitService for Empty {
     }
 }
 
-#[tokio::main]
+/// Both are served as the daemon's are: straight on hyper, which is faster than tonic's own server.
+#[tokio::main(flavor = "current_thread")]
 async fn serve_nothing() {
     let [http, grpc]: [SocketAddr; 2] = child::receive();
-    let listener = TcpListener::bind(http).await.unwrap();
-    let tonic = tonic::transport::Server::builder().add_service(RateLimitServiceServer::new(Empty));
-    tokio::spawn(tonic.serve(grpc));
-    let accept = async move {
-        while let Ok((stream, _)) = listener.accept().await {
-            stream.set_nodelay(true).unwrap();
-            let answer = |_| async { Ok::<_, Infallible>(hyper::Response::new(String::new())) };
-            tokio::spawn(
-                http1::Builder::new().serve_connection(TokioIo::new(stream), service_fn(answer)),
-            );
-        }
-    };
-    tokio::spawn(accept).await.unwrap();
+    let http = accept(http, |stream| {
+        let answer = |_| async { Ok::<_, Infallible>(hyper::Response::new(String::new())) };
+        let mut builder = http1::Builder::new();
+        tokio::spawn(
+            builder
+                .writev(false)
+                .serve_connection(stream, service_fn(answer)),
+        );
+    });
+    let grpc = accept(grpc, |stream| {
+        let service = TowerToHyperService::new(RateLimitServiceServer::new(Empty));
+        tokio::spawn(http2::Builder::new(TokioExecutor::new()).serve_connection(stream, service));
+    });
+    tokio::join!(http, grpc);
+}
+
+async fn accept(address: SocketAddr, serve: impl Fn(TokioIo<tokio::net::TcpStream>)) {
+    let listener = TcpListener::bind(address).await.unwrap();
+    while let Ok((stream, _)) = listener.accept().await {
+        stream.set_nodelay(true).unwrap();
+        serve(TokioIo::new(stream));
+    }
 }
