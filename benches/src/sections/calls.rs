@@ -50,7 +50,10 @@ pub fn run(options: &Options) {
     let overridden = cluster.limiter("overridden");
     row(OVERRIDES, timing::try_check(&overridden));
     row("peek", batch(|key| api.peek(key).is_allowed()));
-    row("reserve, then settle", reserve(&api));
+    row(
+        "reserve, then settle",
+        reserve(&cluster.limiter("token-bucket")),
+    );
 
     let limiters: Vec<_> = (0..MOST_LIMITS)
         .map(|nth| cluster.limiter(&format!("limit-{nth}")))

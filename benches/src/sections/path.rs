@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use driftgate::{Limiter, Refusal};
-use tokio::task::JoinSet;
+use driftgate::Node;
 
 use crate::Options;
-use crate::support::cluster::{Cluster, block_on};
+use crate::support::cluster::Cluster;
 use crate::support::peers::{self, Rate, Rateguard};
 use crate::support::table::{Table, nanos, ratio};
 use crate::support::timing::{self, Batch, Sample, Until, batch, measure};
@@ -117,21 +116,11 @@ pub fn run(options: &Options) {
     }
 }
 
-/// Spends each key's whole burst on this node, which borrows the other nodes' shares for it.
-async fn exhaust(limiter: &Limiter, keys: &[String], burst: u32) {
-    let mut spending = JoinSet::new();
-    for key in keys {
-        let (limiter, key) = (limiter.clone(), key.clone());
-        spending.spawn(async move {
-            while limiter.check_n(&key, burst.into()).await.refusal() == Some(Refusal::NotOnHand) {
-                tokio::time::sleep(Duration::from_millis(200)).await;
-            }
-        });
-        if spending.len() == 1000 {
-            spending.join_next().await;
-        }
-    }
-    spending.join_all().await;
+/// For each key a like one that `node` holds, so that a million are exhausted without a loan each.
+fn held_by(node: &Node, keys: &[String]) -> Vec<String> {
+    let is_held = |key: &String| node.inspect_key("api", key).unwrap().quotas[0].tokens.share > 0.0;
+    let like = |key| (0..).map(|nth| format!("{key}{nth}")).find(is_held);
+    keys.iter().filter_map(like).collect()
 }
 
 struct Case {
@@ -189,11 +178,11 @@ impl Case {
             batch(|key| foldhash.check_key(key).is_ok()),
         ];
         if self.rate == Rate::SCARCE {
-            block_on(exhaust(&api, &self.known, self.rate.burst));
-            // By then the loans have ended.
-            std::thread::sleep(Duration::from_secs(2));
+            self.known = held_by(&cluster.node, &self.known);
+            self.requests = held_by(&cluster.node, &self.requests);
         }
-        contenders[2..].iter().for_each(|peer| self.fill(peer));
+        // This also exhausts the keys, in a case of refusals.
+        contenders.iter().for_each(|one| _ = one(&self.known));
         self.wait_for_gossip();
         for _ in 0..self.rounds {
             for row in 0..self.rows.len() {
@@ -210,7 +199,7 @@ impl Case {
         // It scans its table all the time, which would slow the others down.
         let rateguard = self.start_rateguard();
         let contender = batch(|key| rateguard.guards[0].check(key).is_allowed());
-        self.fill(&contender);
+        contender(&self.known);
         for _ in 0..self.rounds {
             (0..self.rows.len()).for_each(|row| self.sample(row, 4, &contender));
         }
@@ -245,17 +234,6 @@ impl Case {
             _ => self.known.len(),
         };
         Rateguard::start(3, rate, keys)
-    }
-
-    /// Shows a peer the known keys, and exhausts them if the case is one of refusals.
-    fn fill(&self, peer: &Batch) {
-        let passes = match self.rate {
-            Rate::SCARCE => self.rate.burst,
-            _ => 1,
-        };
-        for _ in 0..passes {
-            peer(&self.known);
-        }
     }
 
     fn wait_for_gossip(&self) {

@@ -31,7 +31,7 @@ impl Rate {
     /// Never runs out and refills slowly, so every spend is gossiped.
     pub const GOSSIPED: Self = Self::new(1, Period::Second, 4_000_000_000);
     /// Stays exhausted, once it is.
-    pub const SCARCE: Self = Self::new(1, Period::Hour, 12);
+    pub const SCARCE: Self = Self::new(1, Period::Hour, 1);
 
     pub const fn new(count: u32, per: Period, burst: u32) -> Self {
         Self { count, per, burst }
