@@ -419,9 +419,12 @@ impl Desk {
     }
 }
 
-/// The refill not to lend: what the demand here needs, and at least a quarter. A share that is
+/// The refill not to lend: what the demand here needs, and up to a quarter in any case. A share that is
 /// low does not take its refill back, because refill that changes hands is lost on the way; it
 /// is levelled with tokens instead.
 fn rate_to_keep(bucket: &Bucket<'_>, outlook: &Outlook) -> Part {
-    Part(bucket.share().0 / 4).max(outlook.wanted_rate)
+    // What is kept can leave only as tokens, so a share with little room keeps less.
+    let refill = outlook.rate * bucket.share().fraction() * outlook.reach;
+    let kept = (outlook.share / (8.0 * refill).max(f64::MIN_POSITIVE)).min(0.25);
+    Part::about(bucket.share().fraction() * kept).max(outlook.wanted_rate)
 }

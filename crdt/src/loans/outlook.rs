@@ -114,6 +114,8 @@ pub(super) struct Outlook {
     pub(super) fill: f64,
     /// The key's whole rate.
     pub(super) rate: f64,
+    /// The seconds that it takes to get tokens from the farthest node.
+    pub(super) reach: f64,
     pub(super) demand: f64,
     /// The checks that the demand estimate rests on.
     pub(super) evidence: f64,
@@ -190,6 +192,7 @@ impl Desk {
             share,
             fill,
             rate,
+            reach,
             demand,
             evidence,
             ahead,

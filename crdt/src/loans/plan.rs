@@ -35,6 +35,8 @@ pub(super) struct Stance {
     levelling: bool,
     /// The key is at its limit, and has other holders with refill of their own.
     pub(super) saturated: bool,
+    /// See [`Desk::is_tight`].
+    tight: bool,
     /// Another node is gathering tokens, and would miss those that levelling had under way.
     pub(super) courted_until: Instant,
     /// A neighbour wants the surplus, which it gets through this node's own share.
@@ -75,6 +77,8 @@ impl Desk {
         self.chase(cx);
         self.sources.refresh(&self.name, cx);
         let mut outlook = self.outlook(bucket, cx);
+        let tight = self.is_tight(bucket, &outlook);
+        self.stance.tight = tight;
         let missed = std::mem::take(&mut bucket.open_pool().missed) as f64;
         if missed > 0.0 {
             self.stance.wish = (missed, cx.now + cx.farthest + MOMENT * 2);
@@ -101,12 +105,22 @@ impl Desk {
         let mut unaided = None;
         if outlook.waiting > outlook.on_hand {
             let own = bucket.time_on_hand(bucket.quota.cost(head as u64));
-            let offers = self.offers(bucket, cx, &outlook);
+            let mut offers = self.offers(bucket, cx, &outlook);
             // What this node has lent may come back, or be reported spent.
             let cut_off = offers.is_empty()
                 && (self.sources.has_any() || outlook.share == 0.0)
                 && self.lending.count() == 0;
             unaided = cut_off.then_some(own);
+            let inflow = outlook.rate * bucket.rate().fraction();
+            let refills_in_time = outlook.waiting - outlook.on_hand
+                < inflow * bucket.quota.max_wait.as_secs_f64()
+                && own != Instant::MAX;
+            let near_will_do = head <= 1.0
+                && outlook.waiting < 4.0
+                && offers.iter().any(|offer| offer.is_near(cx));
+            if tight && (refills_in_time || near_will_do) {
+                offers.retain(|offer| offer.is_near(cx));
+            }
             let retry = if yields {
                 cx.now + cx.farthest + cx.peers.pacer.beat() / 8
             } else {
@@ -116,7 +130,7 @@ impl Desk {
                 .min(retry)
                 .min(if own > cx.now { own } else { Instant::MAX });
             self.recall(cx, cx.peers.own);
-        } else {
+        } else if !tight || wanted_rate > Part::ZERO || self.stance.dependent {
             self.top_up(bucket, cx, &outlook);
             if wanted_rate == Part::ZERO {
                 self.level(bucket, cx, &outlook);
@@ -155,12 +169,25 @@ impl Desk {
     /// How soon a message goes. A key at its limit gains little by hurrying, since all of its
     /// refill is spent either way, so such keys share a budget of urgent messages.
     pub(super) fn haste(&self, cx: &mut Context<'_>, urgent: bool) -> Haste {
-        Haste::now_if(urgent && (!self.stance.saturated || cx.peers.pacer.allows_hurry(cx.now)))
+        Haste::now_if(
+            urgent
+                && (!self.stance.saturated
+                    || self.stance.tight
+                    || cx.peers.pacer.allows_hurry(cx.now)),
+        )
     }
 
     fn offers(&self, bucket: &Bucket<'_>, cx: &Context<'_>, outlook: &Outlook) -> Vec<Offer> {
         self.sources
             .offers(&self.borrowing.asks, outlook, self.share_room(bucket), cx)
+    }
+
+    /// Whether a share refills in less time than a loan from afar takes. A lender cannot refill room
+    /// that is on loan, so such a loan costs the cluster more tokens than it brings.
+    fn is_tight(&self, bucket: &Bucket<'_>, outlook: &Outlook) -> bool {
+        bucket.quota.algorithm().is_bucket()
+            && self.share_room(bucket)
+                < outlook.rate * self.sources.share.fraction() * outlook.reach / 2.0
     }
 
     /// The room in each holder's share.
@@ -268,9 +295,9 @@ impl Desk {
         let expected = self.expected(|need| matches!(need, Need::Now { .. }));
         // A second round trip may not fit in the wait, so count on half of what each is thought
         // to have, and ask for more the more is already under way.
-        let next_door = offers.first().is_some_and(|offer| {
-            offer.round_trip < cx.farthest / 8 && offer.tokens >= 2.0 * lacking
-        });
+        let next_door = offers
+            .first()
+            .is_some_and(|offer| offer.is_near(cx) && offer.tokens >= 2.0 * lacking);
         let caution = if self.sources.share == Part::WHOLE || next_door {
             1.0
         } else {
@@ -347,8 +374,15 @@ impl Desk {
         }
         let mut missing = outlook.ahead - spare - coming;
         let pressed = spare < outlook.ahead / 2.0 + outlook.drain && !bucket.is_hammered();
-        let (need, urgent) = (Need::Soon, pressed);
-        for offer in self.offers(bucket, cx, outlook) {
+        let (need, urgent) = (Need::Soon, pressed || self.stance.tight);
+        let mut offers = self.offers(bucket, cx, outlook);
+        if self.stance.tight
+            && self.stance.dependent
+            && offers.first().is_some_and(|offer| offer.is_near(cx))
+        {
+            offers.retain(|offer| offer.is_near(cx));
+        }
+        for offer in offers {
             let tokens = offer.tokens.min(missing);
             if offer.responsive
                 && offer.rest_until <= cx.now

@@ -35,7 +35,14 @@ pub(super) struct Offer {
     pub(super) urgently_asked: f64,
     pub(super) rest_until: Instant,
     pub(super) responsive: bool,
-    pub(super) round_trip: Duration,
+    round_trip: Duration,
+}
+
+impl Offer {
+    /// Whether several round trips to it fit in one to the farthest node.
+    pub(super) fn is_near(&self, cx: &Context<'_>) -> bool {
+        self.round_trip < cx.farthest / 8
+    }
 }
 
 #[derive(Default)]

@@ -183,7 +183,7 @@ mod tests {
     #[test]
     fn three_holders_sit_in_three_regions() {
         for key in (0..50).map(|n| n.to_string()) {
-            let holders = deal("12/s", &[5, 5, 5], 0, |_| false).holders(&key);
+            let holders = deal("12/min", &[5, 5, 5], 0, |_| false).holders(&key);
             let mut regions: Vec<u64> = holders.iter().map(|node| node.0 / 5).collect();
             regions.sort_unstable();
             assert_eq!(regions, [0, 1, 2]);

@@ -10,9 +10,11 @@ use crate::time::{COARSE_STEP, nanos};
 /// The largest count, burst or overshoot: a million million tokens.
 pub const MAX_TOKENS: u64 = 1_000_000_000_000;
 
-/// A key gets no more holders than leaves each this many tokens.
+/// A key gets as many holders as leaves each this many tokens,
 const LEAST_SHARE: i64 = 4;
-/// Nor more than this, since a busy key's chatter grows with its holders.
+/// or one token and this many a second: loans cannot carry a high rate through a small bucket.
+const LEAST_REFILL: u128 = 3;
+/// It gets no more than this, since a busy key's chatter grows with its holders.
 const MOST_HOLDERS: usize = 36;
 
 const DAY: Duration = Duration::from_secs(86_400);
@@ -135,9 +137,7 @@ impl Quota {
             scale,
             // A leaky bucket's delays would show the steps, too.
             needs_fine_clock: cycle < COARSE_STEP * 40 || algorithm == Algorithm::LeakyBucket,
-            has_no_slack: algorithm.is_bucket()
-                && overshoot.0 < PARTS / 16
-                && burst >= 2 * LEAST_SHARE as u64,
+            has_no_slack: algorithm.is_bucket() && overshoot.0 < PARTS / 16 && burst >= 2,
             overshoot,
             max_wait: policy.max_wait.0,
             lease: policy.lease.0,
@@ -167,8 +167,12 @@ impl Quota {
 
     /// How many of `members` nodes hold a share of each key.
     pub fn holders(&self, members: usize) -> usize {
-        let shares = (Amount::whole(self.burst()) + self.overshoot).0 / (LEAST_SHARE * PARTS);
-        let shares = usize::try_from(shares).unwrap_or(usize::MAX);
+        let room = (Amount::whole(self.burst()) + self.overshoot).0 / PARTS;
+        let refill = u128::from(self.part_flow) * 1_000_000_000 / u128::from(self.grain);
+        let by_refill = i64::try_from(refill / LEAST_REFILL)
+            .unwrap_or(i64::MAX)
+            .min(room);
+        let shares = usize::try_from((room / LEAST_SHARE).max(by_refill)).unwrap_or(usize::MAX);
         shares.min(members).clamp(1, MOST_HOLDERS)
     }
 
