@@ -3,17 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use xxhash_rust::xxh3::xxh3_64;
-
 use super::{Engine, Event};
 use crate::amount::Part;
 use crate::ids::NodeId;
 use crate::loans::lender_term;
-use crate::members::{Agreement, Catalog, Census, Record, Roster, Seat};
-use crate::peers::Haste;
-use crate::settings::{MAX_MEMBERS, OnPartition, Settings};
+use crate::members::{Agreement, Census, Record};
+use crate::settings::{MAX_MEMBERS, Settings};
 use crate::time::Instant;
-use crate::wire::{CensusNews, Hello, Message, Vote};
+use crate::wire::{Hello, Vote};
 
 /// How long finding a peer and shaking hands can take, however short the drift window.
 const LEAST_DISCOVERY: Duration = Duration::from_secs(1);
@@ -38,26 +35,26 @@ pub(super) struct Membership {
     pub(super) census: Census,
     pub(super) agreement: Agreement,
     /// How many members to assume, until `formed`.
-    expected: usize,
+    pub(super) expected: usize,
     pub(super) formed: bool,
     /// The expected members that it has not met.
     pub(super) unseen: usize,
     /// The part of its shares that it may use, with those members' parts left out.
-    scale: Part,
+    pub(super) scale: Part,
     pub(super) ready: bool,
     pub(super) minority: bool,
     /// Since when the proposed roster has not been agreed.
     pub(super) proposed_at: Instant,
     /// The longest round trip to a peer.
     pub(super) farthest: Duration,
-    census_changed: Instant,
+    pub(super) census_changed: Instant,
     unsettled_until: Instant,
     heartbeat_at: Instant,
     review_at: Instant,
     /// Every change of mind is told to every member, so a large cluster gathers changes longer.
     rested_at: Instant,
     last_vote: Vote,
-    last_serial: u64,
+    pub(super) last_serial: u64,
 }
 
 impl Membership {
@@ -198,197 +195,6 @@ impl Engine {
         }
     }
 
-    /// Answers a peer that is heard for the first time, or after a silence.
-    pub(super) fn welcome(&mut self, node: NodeId) {
-        let unmeasured = self
-            .peers
-            .get(node)
-            .is_some_and(|link| link.round_trip().is_none());
-        self.send_hello(node, unmeasured);
-        self.membership.review_by(self.now);
-    }
-
-    fn vote(&self) -> Vote {
-        let fits = self.membership.phase == Phase::Seated && self.sharing.fits_at() <= self.now;
-        self.membership.agreement.vote(fits)
-    }
-
-    fn send_hello(&mut self, node: NodeId, wants_reply: bool) {
-        self.membership.last_serial += 1;
-        let hello = Hello {
-            serial: self.membership.last_serial,
-            census: self.membership.census.digest(),
-            vote: self.vote(),
-            has_view: self.sync.has_view,
-            wants_reply,
-            wants_census: matches!(self.membership.phase, Phase::Joining(_))
-                && self.peers.get(node).is_some_and(|link| !link.census_heard),
-            loss: self
-                .peers
-                .get(node)
-                .map_or(0, |link| (link.loss() * 255.0).round() as u8),
-        };
-        self.peers.send(node, Message::Hello(hello), Haste::Now);
-    }
-
-    fn send_census(&mut self, node: NodeId) {
-        let census = &self.membership.census;
-        let news = CensusNews {
-            records: census.records(),
-            catalogs: census.catalogs(),
-            formed: Some(self.membership.formed),
-        };
-        self.peers.send(node, Message::Census(news), Haste::Now);
-        if let Some(link) = self.peers.get_mut(node) {
-            link.census_sent = Some(self.now);
-        }
-    }
-
-    fn broadcast_record(&mut self, record: Record) {
-        let catalogs =
-            Vec::from_iter((!record.left).then(|| self.membership.census.catalog(&record).clone()));
-        let news = CensusNews {
-            records: vec![record],
-            catalogs,
-            formed: None,
-        };
-        for node in self
-            .peers
-            .up(self.now)
-            .map(|(node, _)| node)
-            .collect::<Vec<_>>()
-        {
-            self.peers
-                .send(node, Message::Census(news.clone()), Haste::Now);
-        }
-    }
-
-    pub(super) fn take_hello(&mut self, from: NodeId, hello: Hello) {
-        let (now, window) = (self.now, self.settings.drift_window);
-        let Some(link) = self.peers.get_mut(from) else {
-            return;
-        };
-        let last = link.hello;
-        if last.is_some_and(|last| last.serial >= hello.serial) {
-            return;
-        }
-        link.hello = Some(hello);
-        // A difference usually means that news is under way. One that lasts needs repair.
-        let settled = self.membership.census_changed + window / 2 <= now;
-        let due = link.census_sent.is_none_or(|sent| sent + window / 2 <= now);
-        let digest = self.membership.census.digest();
-        if due && digest != 0 && (hello.wants_census || (settled && hello.census != digest)) {
-            self.send_census(from);
-        }
-        if hello.wants_reply {
-            self.send_hello(from, false);
-        }
-        if last.is_none() && hello.has_view && self.sync.has_view {
-            self.fetch_view_of_stranger(from);
-        }
-        if last.is_none_or(|last| (last.vote, last.census) != (hello.vote, hello.census)) {
-            self.membership.review_by(now);
-        }
-    }
-
-    pub(super) fn take_census(&mut self, from: NodeId, news: CensusNews) {
-        for catalog in news.catalogs {
-            self.membership.census.learn(catalog);
-        }
-        let mut changed = false;
-        for record in &news.records {
-            changed |= self.merge_record(record);
-        }
-        if let Some((formed, link)) = news.formed.zip(self.peers.get_mut(from)) {
-            self.membership.formed |= formed;
-            link.census_heard = true;
-        }
-        if changed && self.membership.census.member(from).is_none() {
-            self.send_hello(from, false);
-        }
-        self.membership.review_by(self.now);
-    }
-
-    fn merge_record(&mut self, record: &Record) -> bool {
-        let node = record.node();
-        let before = self
-            .membership
-            .census
-            .member(node)
-            .map(|member| member.record.incarnation);
-        if !self.membership.census.merge(record, self.now) {
-            return false;
-        }
-        self.membership.census_changed = self.now;
-        self.membership.review_by(self.now);
-        let name = record.name.to_string();
-        if node == self.peers.own {
-            self.defend_own_record(record);
-        } else if record.left {
-            before.inspect(|_| self.announce(Event::MemberLeft { name }));
-        } else if before != Some(record.incarnation) {
-            self.announce(Event::MemberJoined { name });
-            if self.peers.add(node, self.now) {
-                self.send_hello(node, true);
-            }
-        }
-        true
-    }
-
-    /// Answers a record of this node that it did not write.
-    fn defend_own_record(&mut self, record: &Record) {
-        if self.membership.phase != Phase::Seated {
-            return;
-        }
-        // It was forgotten while it lived, or another run has its name. Either way its share is
-        // someone else's by now, and it must join again.
-        let clash = !record.left && record.incarnation > self.peers.incarnation;
-        if clash {
-            self.announce(Event::NameClash);
-        }
-        let wait = if clash {
-            self.settings.failover_after
-        } else {
-            Duration::ZERO
-        };
-        self.membership.phase = Phase::Joining(self.now + wait);
-        self.membership.agreement.bar();
-        self.renew_terms();
-    }
-
-    /// Publishes the node's record if its policies have changed.
-    pub(super) fn republish(&mut self) {
-        let own = self.membership.census.record(self.peers.own);
-        let stale =
-            own.is_some_and(|own| own.catalog != Catalog::of(&self.sharing.policies).digest());
-        if self.membership.phase == Phase::Seated && stale {
-            self.publish(false);
-        } else if matches!(self.membership.phase, Phase::Joining(_)) {
-            self.membership.agreement.restart();
-            self.membership.review_by(self.now);
-        }
-    }
-
-    fn publish(&mut self, left: bool) {
-        let membership = &mut self.membership;
-        let known = membership
-            .census
-            .record(self.peers.own)
-            .map_or(0, |record| record.version);
-        let record = Record {
-            name: Arc::clone(&membership.name),
-            region: Arc::clone(&membership.region),
-            incarnation: self.peers.incarnation,
-            version: (known + 1).max(self.peers.incarnation >> 1),
-            left,
-            catalog: membership.census.learn(Catalog::of(&self.sharing.policies)),
-        };
-        membership.census.merge(&record, self.now);
-        membership.census_changed = self.now;
-        membership.review_by(self.now);
-        self.broadcast_record(record);
-    }
-
     pub(super) fn tend_membership(&mut self) {
         let (now, window) = (self.now, self.settings.drift_window);
         if self.membership.next_wake() > now {
@@ -497,7 +303,7 @@ impl Engine {
     }
 
     /// When the node stops waiting for the members that it expects.
-    fn gives_up_at(&self) -> Instant {
+    pub(super) fn gives_up_at(&self) -> Instant {
         self.membership.started + self.settings.drift_window.max(LEAST_DISCOVERY) * 3
     }
 
@@ -568,121 +374,6 @@ impl Engine {
                 self.membership.review_by(deadline.min(now + window / 32));
             }
             Phase::Left(_) => {}
-        }
-    }
-
-    /// Proposes the roster that follows from the census, the silences and `on_partition`.
-    fn propose(&mut self) {
-        let (now, membership) = (self.now, &mut self.membership);
-        let census = &membership.census;
-        let members = census.members().count();
-        let heard = census
-            .members()
-            .filter(|(_, member)| !member.silent)
-            .count();
-        let met = 1 + self
-            .peers
-            .iter()
-            .filter(|&(node, _)| census.record(node).is_none_or(|record| !record.left))
-            .count();
-        let unseen = if membership.formed {
-            0
-        } else {
-            membership.expected.max(met).saturating_sub(members)
-        };
-        let takes_over = match self.settings.on_partition {
-            OnPartition::Hold => false,
-            OnPartition::Open => true,
-            OnPartition::Majority => 2 * heard >= members + unseen,
-        };
-        let waited = membership.started + self.settings.failover_after <= now;
-        membership.formed |=
-            membership.phase == Phase::Seated && (unseen == 0 || (takes_over && waited));
-        membership.unseen = if membership.formed { 0 } else { unseen };
-        membership.minority =
-            self.settings.on_partition == OnPartition::Majority && !takes_over && heard < members;
-
-        let seated = census
-            .members()
-            .filter(|(_, member)| !(takes_over && member.silent));
-        let seats = seated.map(|(node, member)| {
-            let seat = Seat {
-                region: xxh3_64(member.record.region.as_bytes()),
-                node,
-                silent: membership.minority && member.silent,
-            };
-            (seat, member.record.catalog, census.catalog(&member.record))
-        });
-        let seats: Vec<_> = seats.collect();
-        let proposed = membership.agreement.proposed().map(|roster| roster.digest);
-        let changed = proposed != Some(Roster::digest_of(&seats))
-            && !(proposed.is_none() && seats.is_empty());
-        if changed {
-            if membership.agreement.is_agreed() {
-                membership.proposed_at = now;
-            }
-            membership.agreement.propose(Roster::new(
-                &seats,
-                self.peers.own,
-                &self.sharing.policies,
-            ));
-        }
-
-        let forgotten = census.members().filter(|(_, member)| {
-            takes_over && member.heard + self.settings.forget_after <= now && member.silent
-        });
-        for name in forgotten
-            .map(|(_, member)| Arc::clone(&member.record.name))
-            .collect::<Vec<_>>()
-        {
-            self.forget_member(now, &name);
-        }
-        if changed {
-            self.renew_terms();
-            self.adopt_terms();
-        }
-    }
-
-    fn count_votes(&mut self) {
-        let (now, peers, membership) = (self.now, &self.peers, &mut self.membership);
-        for vote in peers.iter().filter_map(|(_, link)| Some(link.hello?.vote)) {
-            membership.agreement.hear(vote);
-        }
-        let census = &membership.census;
-        let vote_of = |node| {
-            let link = peers.get(node).filter(|link| {
-                link.incarnation == census.member(node).map(|member| member.record.incarnation)
-            })?;
-            Some(link.hello?.vote)
-        };
-        let seated = membership.phase == Phase::Seated;
-        let agreed = seated && membership.agreement.count(peers.own, vote_of);
-        let seats = membership
-            .agreement
-            .proposed()
-            .map_or(0, |roster| roster.seats.len());
-        let scale = Part(
-            (i64::from(Part::WHOLE.0) * seats as i64 / (seats + membership.unseen).max(1) as i64)
-                as i32,
-        );
-        let rescaled = membership.agreement.is_agreed()
-            && std::mem::replace(&mut membership.scale, scale) != scale;
-        if agreed || rescaled {
-            self.renew_terms();
-            self.adopt_terms();
-        }
-        if agreed {
-            self.announce(Event::SharesDealt { members: seats });
-        }
-
-        let gives_up = self.gives_up_at() + self.settings.drift_window;
-        let membership = &mut self.membership;
-        let joined = membership.agreement.is_agreed()
-            && membership.unseen == 0
-            && self.sharing.fits_at() != Instant::MAX;
-        membership.ready |= seated && (joined || gives_up <= now);
-        if !membership.ready && gives_up > now {
-            membership.review_by(gives_up);
         }
     }
 }

@@ -1,11 +1,13 @@
 //! Everything that a node does off the request path, as one state machine.
 
 mod gossip;
+mod greetings;
 mod membership;
 mod sharing;
 mod status;
 mod sync;
 mod trade;
+mod voting;
 mod waiters;
 
 use std::collections::VecDeque;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use hashbrown::HashMap;
 
 use super::desk::{Desk, DeskId};
-use super::outlook::Outlook;
+use super::outlook::{Outlook, STEADY_CHECKS};
 use super::{Context, lender_term};
 use crate::amount::{Amount, Grains, Part};
 use crate::ids::{NodeId, Run};
@@ -163,7 +163,7 @@ impl Desk {
         if let Need::Now { lacking } = ask.need {
             // A part of what is lacking may be stranded there. It goes only if the rest can come
             // from other holders, and it would not soon be spent here.
-            let busy = outlook.evidence >= 4.0
+            let busy = outlook.evidence >= STEADY_CHECKS
                 && outlook.demand > outlook.rate * bucket.share().fraction()
                 && self.queue.is_empty();
             let scrap = slice.room < lacking.min(Amount::TOKEN) && busy && bucket.is_fast();

@@ -13,6 +13,8 @@ const HEADROOM: f64 = 1.25;
 const SATURATED: f64 = 0.3;
 /// About how many checks the demand is averaged over.
 const MEMORY: f64 = 48.0;
+/// Fewer recent checks than this are no ground for fetching ahead.
+pub(super) const STEADY_CHECKS: f64 = 4.0;
 /// A gap in which this many checks were due is not chance.
 const GONE_AFTER: f64 = 8.0;
 /// How many standard deviations of Poisson demand the tokens fetched ahead cover.
@@ -162,7 +164,7 @@ impl Desk {
             _ => rate * bucket.rate().fraction(),
         };
         let reach = (cx.farthest + cx.peers.pacer.beat()).as_secs_f64();
-        let steady = average.checks >= 4.0 && self.stance.frugal_until <= cx.now;
+        let steady = average.checks >= STEADY_CHECKS && self.stance.frugal_until <= cx.now;
         let drain = (demand - inflow).max(0.0) * reach;
         // A node that has borrowed refill must stay short of full, or it would spill that.
         let deviations = if bucket.rate() > bucket.share() {

@@ -1,9 +1,8 @@
-//! When to borrow, how much, and when to give it back.
+//! A desk's review: what to have, what to give back, and when to look again.
 
 use super::Context;
-use super::borrow::Request;
 use super::desk::Desk;
-use super::outlook::Outlook;
+use super::outlook::{Outlook, STEADY_CHECKS};
 use super::sources::Offer;
 use crate::amount::{Amount, Grains, Part};
 use crate::ids::NodeId;
@@ -12,15 +11,12 @@ use crate::policy::Algorithm;
 use crate::table::{Bucket, Slice};
 use crate::time::Instant;
 use crate::verdict::MOMENT;
-use crate::wire::Need;
 
 /// Refill is lent only where a share's is at least this many tokens a drift window. Below that,
 /// renewing it costs more messages than fetching its tokens does.
 const LEAST_LENT_REFILL: f64 = 2.0;
 /// The tokens fetched ahead are topped up when they fall to this part.
-const TOP_UP_AT: f64 = 0.7;
-/// With no overshoot to absorb an imbalance, shares are levelled to within this many tokens in all.
-const LEAST_IMBALANCE: f64 = 1.0 / 32.0;
+pub(super) const TOP_UP_AT: f64 = 0.7;
 
 /// What a desk remembers from one review to the next.
 #[derive(Default)]
@@ -32,11 +28,11 @@ pub(super) struct Stance {
     /// A cost that was refused for want of tokens on hand, and until when to expect it again.
     wish: (f64, Instant),
     /// The share has been more than a third empty, and is kept level while its traffic lasts.
-    levelling: bool,
+    pub(super) levelling: bool,
     /// The key is at its limit, and has other holders with refill of their own.
     pub(super) saturated: bool,
     /// See [`Desk::is_tight`].
-    tight: bool,
+    pub(super) tight: bool,
     /// Another node is gathering tokens, and would miss those that levelling had under way.
     pub(super) courted_until: Instant,
     /// A neighbour wants the surplus, which it gets through this node's own share.
@@ -140,23 +136,7 @@ impl Desk {
         self.renew_loans(bucket, cx);
         self.set_alarms(bucket, &outlook);
 
-        let courted = self.stance.levelling
-            && (self.stance.courted_until > cx.now
-                || (self.lending.count() > 0 && bucket.hand_deficit() > Grains::ZERO));
-        let active = courted
-            || self
-                .demand
-                .last
-                .is_some_and(|last| cx.now < last + cx.drift_window());
-        if active || !self.borrowing.is_empty() || !self.queue.is_empty() {
-            next = next
-                .min(self.borrowing.next_due())
-                .min(cx.peers.pacer.next_beat(cx.now));
-        }
-        if self.borrowing.count() > 0 && outlook.ahead > 0.0 {
-            next = next.min(self.demand.gone_at(cx.drift_window().as_secs_f64()));
-        }
-        next = next.min(self.lending.next_due(cx).unwrap_or(Instant::MAX));
+        next = next.min(self.next_review(bucket, cx, &outlook));
         if next == Instant::MAX {
             bucket.close_pool();
         }
@@ -164,6 +144,35 @@ impl Desk {
             next: (next != Instant::MAX).then_some(next),
             unaided,
         }
+    }
+
+    /// Only a key with traffic, loans or waiters is reviewed on every beat. The others wait for
+    /// the request path's mark, so that many keys that each borrow once cost little.
+    fn next_review(&self, bucket: &Bucket<'_>, cx: &Context<'_>, outlook: &Outlook) -> Instant {
+        let future = |at: Instant| Some(at).filter(|&at| at > cx.now);
+        let idle_at = self
+            .demand
+            .last
+            .and_then(|last| future(last + cx.drift_window()));
+        let lends_refill = bucket
+            .pool()
+            .is_some_and(|pool| pool.lent.rate > Part::ZERO);
+        let busy = (idle_at.is_some() && outlook.evidence >= STEADY_CHECKS)
+            || (lends_refill && bucket.hand_deficit() > Grains::ZERO)
+            || !self.borrowing.is_empty()
+            || !self.queue.is_empty();
+        let holds_ahead = self.borrowing.count() > 0 && outlook.ahead > 0.0;
+        let times = [
+            idle_at,
+            busy.then(|| cx.peers.pacer.next_beat(cx.now)),
+            holds_ahead.then(|| self.demand.gone_at(cx.drift_window().as_secs_f64())),
+            future(self.stance.courted_until).filter(|_| self.stance.levelling),
+            self.lending.next_due(cx),
+        ];
+        times
+            .into_iter()
+            .flatten()
+            .fold(self.borrowing.next_due(), Instant::min)
     }
 
     /// How soon a message goes. A key at its limit gains little by hurrying, since all of its
@@ -177,7 +186,12 @@ impl Desk {
         )
     }
 
-    fn offers(&self, bucket: &Bucket<'_>, cx: &Context<'_>, outlook: &Outlook) -> Vec<Offer> {
+    pub(super) fn offers(
+        &self,
+        bucket: &Bucket<'_>,
+        cx: &Context<'_>,
+        outlook: &Outlook,
+    ) -> Vec<Offer> {
         self.sources
             .offers(&self.borrowing.asks, outlook, self.share_room(bucket), cx)
     }
@@ -191,18 +205,8 @@ impl Desk {
     }
 
     /// The room in each holder's share.
-    fn share_room(&self, bucket: &Bucket<'_>) -> f64 {
+    pub(super) fn share_room(&self, bucket: &Bucket<'_>) -> f64 {
         bucket.quota.tokens(bucket.quota.room(self.sources.share))
-    }
-
-    /// The tokens counted on from the asks whose need passes `counts`.
-    fn expected(&self, counts: impl Fn(Need) -> bool) -> f64 {
-        self.borrowing
-            .asks
-            .iter()
-            .filter(|pending| counts(pending.ask.need))
-            .map(|pending| pending.expected)
-            .sum()
     }
 
     /// How much of the rate to have, borrowed refill included; zero to borrow none.
@@ -281,240 +285,6 @@ impl Desk {
         self.release(bucket, cx, Slice { room, rate }, held, haste);
     }
 
-    /// Asks for what waiting checks lack, and says when more holders can be asked.
-    fn ask_now(
-        &mut self,
-        bucket: &Bucket<'_>,
-        cx: &mut Context<'_>,
-        outlook: &Outlook,
-        head: f64,
-        offers: &[Offer],
-    ) -> Instant {
-        let room = self.share_room(bucket);
-        let lacking = outlook.waiting - outlook.on_hand;
-        let expected = self.expected(|need| matches!(need, Need::Now { .. }));
-        // A second round trip may not fit in the wait, so count on half of what each is thought
-        // to have, and ask for more the more is already under way.
-        let next_door = offers
-            .first()
-            .is_some_and(|offer| offer.is_near(cx) && offer.tokens >= 2.0 * lacking);
-        let caution = if self.sources.share == Part::WHOLE || next_door {
-            1.0
-        } else {
-            2.0
-        };
-        let mut missing = caution * lacking - expected;
-        if missing <= 0.0 {
-            return Instant::MAX;
-        }
-        if expected >= 4.0 {
-            missing = missing.max(expected);
-        }
-        missing = missing.max(0.5) + outlook.ahead;
-        let need = Need::Now {
-            lacking: Amount::whole(head as u64)
-                - bucket
-                    .quota
-                    .amount(bucket.on_hand())
-                    .min(Amount::whole(head as u64)),
-        };
-        let (mut retry, urgent) = (Instant::MAX, true);
-        // If the holders are not thought to have it, all of them are asked for all that they have.
-        let thought: f64 = offers
-            .iter()
-            .filter(|offer| offer.responsive)
-            .map(|offer| offer.tokens)
-            .sum();
-        let desperate = thought < missing;
-        for offer in offers {
-            let most = room - offer.urgently_asked;
-            let (want, expected) = match () {
-                _ if desperate => (missing.min(most), offer.tokens.min(missing)),
-                _ if offer.tokens < missing => (missing.min(most), offer.tokens),
-                _ => (missing, missing),
-            };
-            if offer.rest_until > cx.now {
-                retry = retry.min(offer.rest_until);
-            } else if want > 0.0
-                && (expected >= 0.25
-                    || (desperate && offer.urgently_asked < lacking.min(room * 0.99)))
-            {
-                let expected = if offer.responsive { expected } else { 0.0 };
-                let want = Slice {
-                    room: Amount::about(want) + Amount(1),
-                    rate: Part::ZERO,
-                };
-                self.ask(
-                    bucket,
-                    cx,
-                    offer.node,
-                    Request {
-                        want,
-                        need,
-                        urgent,
-                        expected,
-                    },
-                );
-                missing -= if desperate { 0.0 } else { expected };
-            }
-            if missing <= 0.0 {
-                break;
-            }
-        }
-        retry
-    }
-
-    /// Fetches ahead, from the nearest holders.
-    fn top_up(&mut self, bucket: &Bucket<'_>, cx: &mut Context<'_>, outlook: &Outlook) {
-        let spare = outlook.on_hand - outlook.waiting;
-        // Levelling comes from afar and in no hurry, so it is not counted on.
-        let coming = self.expected(|need| !matches!(need, Need::Level { .. }));
-        if spare + coming >= outlook.ahead * TOP_UP_AT {
-            return;
-        }
-        let mut missing = outlook.ahead - spare - coming;
-        let pressed = spare < outlook.ahead / 2.0 + outlook.drain && !bucket.is_hammered();
-        let (need, urgent) = (Need::Soon, pressed || self.stance.tight);
-        let mut offers = self.offers(bucket, cx, outlook);
-        if self.stance.tight
-            && self.stance.dependent
-            && offers.first().is_some_and(|offer| offer.is_near(cx))
-        {
-            offers.retain(|offer| offer.is_near(cx));
-        }
-        for offer in offers {
-            let tokens = offer.tokens.min(missing);
-            if offer.responsive
-                && offer.rest_until <= cx.now
-                && tokens > 0.0
-                && tokens >= missing.min(0.5)
-            {
-                let want = Slice {
-                    room: Amount::about(tokens) + Amount(1),
-                    rate: Part::ZERO,
-                };
-                self.ask(
-                    bucket,
-                    cx,
-                    offer.node,
-                    Request {
-                        want,
-                        need,
-                        urgent,
-                        expected: tokens,
-                    },
-                );
-                missing -= tokens;
-            }
-        }
-    }
-
-    /// Borrows into a share that is well below the others, whose refill would otherwise spill.
-    fn level(&mut self, bucket: &Bucket<'_>, cx: &mut Context<'_>, outlook: &Outlook) {
-        if !bucket.quota.algorithm().is_bucket()
-            || bucket.claimed() > Grains::ZERO
-            || outlook.share == 0.0
-        {
-            return;
-        }
-
-        self.stance.levelling |= bucket
-            .pool()
-            .is_some_and(|pool| pool.lent.rate > Part::ZERO)
-            || bucket.hand_deficit() > bucket.quota.quiet_deficit(bucket.share());
-        let own = outlook.on_hand
-            + self.expected(|_| true)
-            + bucket.pool().map_or(0.0, |pool| pool.lent.room.tokens());
-        let mut gap = outlook.share * outlook.fill - own;
-        let refill = (outlook.rate * bucket.rate().fraction() - outlook.demand)
-            * cx.drift_window().as_secs_f64();
-        let tolerated =
-            (bucket.quota.overshoot() / 2.0).max(LEAST_IMBALANCE) * bucket.share().fraction();
-        if !self.stance.levelling
-            || self.stance.courted_until > cx.now
-            || gap <= tolerated.max(refill)
-        {
-            return;
-        }
-        let mut offers = self.offers(bucket, cx, outlook);
-        // The view can be above what the shares really have, so only fuller ones are asked.
-        offers.retain(|offer| {
-            offer.responsive && offer.rest_until <= cx.now && offer.tokens > own + tolerated
-        });
-        offers.sort_by(|a, b| b.tokens.total_cmp(&a.tokens));
-        let each = (gap / offers.len().max(1) as f64).max(tolerated.min(gap));
-        let floor = (own + gap / 2.0)
-            .min(outlook.share * outlook.fill - tolerated)
-            .max(0.0);
-        let need = Need::Level {
-            fill: Part::about(floor / outlook.share),
-        };
-        let urgent = false;
-        for offer in offers {
-            let tokens = each.min(gap);
-            if tokens >= each / 2.0 {
-                let want = Slice {
-                    room: Amount::about(tokens),
-                    rate: Part::ZERO,
-                };
-                self.ask(
-                    bucket,
-                    cx,
-                    offer.node,
-                    Request {
-                        want,
-                        need,
-                        urgent,
-                        expected: tokens,
-                    },
-                );
-                gap -= tokens;
-            }
-        }
-    }
-
-    fn ask_for_refill(
-        &mut self,
-        bucket: &Bucket<'_>,
-        cx: &mut Context<'_>,
-        outlook: &Outlook,
-        wanted: Part,
-    ) {
-        let coming: Part = self
-            .borrowing
-            .asks
-            .iter()
-            .map(|pending| pending.ask.want.rate)
-            .fold(Part::ZERO, |sum, rate| (sum + rate).min(Part::WHOLE));
-        let mut missing = wanted - bucket.rate() - coming;
-        if missing.0 <= wanted.0 / 10 && wanted < Part::WHOLE || missing <= Part::ZERO {
-            return;
-        }
-        let pressed = missing.0 > wanted.0 / 2 && missing.0 > Part::WHOLE.0 / 4;
-        for offer in self.offers(bucket, cx, outlook) {
-            let rate = offer.rate.min(missing + Part(self.sources.share.0 / 2));
-            if missing > Part::ZERO && offer.responsive && rate.0 > self.sources.share.0 / 4 {
-                let want = Slice {
-                    room: Amount::ZERO,
-                    rate,
-                };
-                let (need, urgent) = (Need::Soon, pressed);
-                self.ask(
-                    bucket,
-                    cx,
-                    offer.node,
-                    Request {
-                        want,
-                        need,
-                        urgent,
-                        expected: 0.0,
-                    },
-                );
-                missing -= rate;
-            }
-        }
-    }
-
     /// Tells the request path when not to leave the key until the next beat.
     fn set_alarms(&self, bucket: &mut Bucket<'_>, outlook: &Outlook) {
         let marks = [
@@ -532,8 +302,8 @@ impl Desk {
         let quiet = self.demand.last.is_none() || self.stance.wish.0 == 0.0;
         let low_water = match () {
             _ if bucket.is_hammered() && !quiet && outlook.ahead >= 2.0 => Grains(-1),
-            // The first spend starts the beat that follows the key's demand.
-            _ if self.demand.last.is_none() => bucket.room(),
+            // Until its traffic is steady enough for the beat, each spend is looked at.
+            _ if outlook.evidence < STEADY_CHECKS => bucket.room(),
             _ => bucket.quota.grains(Amount::about(below)),
         };
         let returns_promptly = !self.borrowing.is_empty() && outlook.ahead == 0.0;

@@ -1,0 +1,261 @@
+//! What to ask of whom: tokens at once, ahead or to level, and refill.
+
+use super::Context;
+use super::borrow::Request;
+use super::desk::Desk;
+use super::outlook::Outlook;
+use super::plan::TOP_UP_AT;
+use super::sources::Offer;
+use crate::amount::{Amount, Grains, Part};
+use crate::table::{Bucket, Slice};
+use crate::time::Instant;
+use crate::wire::Need;
+
+/// With no overshoot to absorb an imbalance, shares are levelled to within this many tokens in all.
+const LEAST_IMBALANCE: f64 = 1.0 / 32.0;
+
+impl Desk {
+    /// The tokens counted on from the asks whose need passes `counts`.
+    fn expected(&self, counts: impl Fn(Need) -> bool) -> f64 {
+        self.borrowing
+            .asks
+            .iter()
+            .filter(|pending| counts(pending.ask.need))
+            .map(|pending| pending.expected)
+            .sum()
+    }
+
+    /// Asks for what waiting checks lack, and says when more holders can be asked.
+    pub(super) fn ask_now(
+        &mut self,
+        bucket: &Bucket<'_>,
+        cx: &mut Context<'_>,
+        outlook: &Outlook,
+        head: f64,
+        offers: &[Offer],
+    ) -> Instant {
+        let room = self.share_room(bucket);
+        let lacking = outlook.waiting - outlook.on_hand;
+        let expected = self.expected(|need| matches!(need, Need::Now { .. }));
+        // A second round trip may not fit in the wait, so count on half of what each is thought
+        // to have, and ask for more the more is already under way.
+        let next_door = offers
+            .first()
+            .is_some_and(|offer| offer.is_near(cx) && offer.tokens >= 2.0 * lacking);
+        let caution = if self.sources.share == Part::WHOLE || next_door {
+            1.0
+        } else {
+            2.0
+        };
+        let mut missing = caution * lacking - expected;
+        if missing <= 0.0 {
+            return Instant::MAX;
+        }
+        if expected >= 4.0 {
+            missing = missing.max(expected);
+        }
+        missing = missing.max(0.5) + outlook.ahead;
+        let need = Need::Now {
+            lacking: Amount::whole(head as u64)
+                - bucket
+                    .quota
+                    .amount(bucket.on_hand())
+                    .min(Amount::whole(head as u64)),
+        };
+        let (mut retry, urgent) = (Instant::MAX, true);
+        // If the holders are not thought to have it, all of them are asked for all that they have.
+        let thought: f64 = offers
+            .iter()
+            .filter(|offer| offer.responsive)
+            .map(|offer| offer.tokens)
+            .sum();
+        let desperate = thought < missing;
+        for offer in offers {
+            let most = room - offer.urgently_asked;
+            let (want, expected) = match () {
+                _ if desperate => (missing.min(most), offer.tokens.min(missing)),
+                _ if offer.tokens < missing => (missing.min(most), offer.tokens),
+                _ => (missing, missing),
+            };
+            if offer.rest_until > cx.now {
+                retry = retry.min(offer.rest_until);
+            } else if want > 0.0
+                && (expected >= 0.25
+                    || (desperate && offer.urgently_asked < lacking.min(room * 0.99)))
+            {
+                let expected = if offer.responsive { expected } else { 0.0 };
+                let want = Slice {
+                    room: Amount::about(want) + Amount(1),
+                    rate: Part::ZERO,
+                };
+                self.ask(
+                    bucket,
+                    cx,
+                    offer.node,
+                    Request {
+                        want,
+                        need,
+                        urgent,
+                        expected,
+                    },
+                );
+                missing -= if desperate { 0.0 } else { expected };
+            }
+            if missing <= 0.0 {
+                break;
+            }
+        }
+        retry
+    }
+
+    /// Fetches ahead, from the nearest holders.
+    pub(super) fn top_up(&mut self, bucket: &Bucket<'_>, cx: &mut Context<'_>, outlook: &Outlook) {
+        let spare = outlook.on_hand - outlook.waiting;
+        // Levelling comes from afar and in no hurry, so it is not counted on.
+        let coming = self.expected(|need| !matches!(need, Need::Level { .. }));
+        if spare + coming >= outlook.ahead * TOP_UP_AT {
+            return;
+        }
+        let mut missing = outlook.ahead - spare - coming;
+        let pressed = spare < outlook.ahead / 2.0 + outlook.drain && !bucket.is_hammered();
+        let (need, urgent) = (Need::Soon, pressed || self.stance.tight);
+        let mut offers = self.offers(bucket, cx, outlook);
+        if self.stance.tight
+            && self.stance.dependent
+            && offers.first().is_some_and(|offer| offer.is_near(cx))
+        {
+            offers.retain(|offer| offer.is_near(cx));
+        }
+        for offer in offers {
+            let tokens = offer.tokens.min(missing);
+            if offer.responsive
+                && offer.rest_until <= cx.now
+                && tokens > 0.0
+                && tokens >= missing.min(0.5)
+            {
+                let want = Slice {
+                    room: Amount::about(tokens) + Amount(1),
+                    rate: Part::ZERO,
+                };
+                self.ask(
+                    bucket,
+                    cx,
+                    offer.node,
+                    Request {
+                        want,
+                        need,
+                        urgent,
+                        expected: tokens,
+                    },
+                );
+                missing -= tokens;
+            }
+        }
+    }
+
+    /// Borrows into a share that is well below the others, whose refill would otherwise spill.
+    pub(super) fn level(&mut self, bucket: &Bucket<'_>, cx: &mut Context<'_>, outlook: &Outlook) {
+        if !bucket.quota.algorithm().is_bucket()
+            || bucket.claimed() > Grains::ZERO
+            || outlook.share == 0.0
+        {
+            return;
+        }
+
+        self.stance.levelling |= bucket
+            .pool()
+            .is_some_and(|pool| pool.lent.rate > Part::ZERO)
+            || bucket.hand_deficit() > bucket.quota.quiet_deficit(bucket.share());
+        let own = outlook.on_hand
+            + self.expected(|_| true)
+            + bucket.pool().map_or(0.0, |pool| pool.lent.room.tokens());
+        let mut gap = outlook.share * outlook.fill - own;
+        let refill = (outlook.rate * bucket.rate().fraction() - outlook.demand)
+            * cx.drift_window().as_secs_f64();
+        let tolerated =
+            (bucket.quota.overshoot() / 2.0).max(LEAST_IMBALANCE) * bucket.share().fraction();
+        if !self.stance.levelling
+            || self.stance.courted_until > cx.now
+            || gap <= tolerated.max(refill)
+        {
+            return;
+        }
+        let mut offers = self.offers(bucket, cx, outlook);
+        // The view can be above what the shares really have, so only fuller ones are asked.
+        offers.retain(|offer| {
+            offer.responsive && offer.rest_until <= cx.now && offer.tokens > own + tolerated
+        });
+        offers.sort_by(|a, b| b.tokens.total_cmp(&a.tokens));
+        let each = (gap / offers.len().max(1) as f64).max(tolerated.min(gap));
+        let floor = (own + gap / 2.0)
+            .min(outlook.share * outlook.fill - tolerated)
+            .max(0.0);
+        let need = Need::Level {
+            fill: Part::about(floor / outlook.share),
+        };
+        let urgent = false;
+        for offer in offers {
+            let tokens = each.min(gap);
+            if tokens >= each / 2.0 {
+                let want = Slice {
+                    room: Amount::about(tokens),
+                    rate: Part::ZERO,
+                };
+                self.ask(
+                    bucket,
+                    cx,
+                    offer.node,
+                    Request {
+                        want,
+                        need,
+                        urgent,
+                        expected: tokens,
+                    },
+                );
+                gap -= tokens;
+            }
+        }
+    }
+
+    pub(super) fn ask_for_refill(
+        &mut self,
+        bucket: &Bucket<'_>,
+        cx: &mut Context<'_>,
+        outlook: &Outlook,
+        wanted: Part,
+    ) {
+        let coming: Part = self
+            .borrowing
+            .asks
+            .iter()
+            .map(|pending| pending.ask.want.rate)
+            .fold(Part::ZERO, |sum, rate| (sum + rate).min(Part::WHOLE));
+        let mut missing = wanted - bucket.rate() - coming;
+        if missing.0 <= wanted.0 / 10 && wanted < Part::WHOLE || missing <= Part::ZERO {
+            return;
+        }
+        let pressed = missing.0 > wanted.0 / 2 && missing.0 > Part::WHOLE.0 / 4;
+        for offer in self.offers(bucket, cx, outlook) {
+            let rate = offer.rate.min(missing + Part(self.sources.share.0 / 2));
+            if missing > Part::ZERO && offer.responsive && rate.0 > self.sources.share.0 / 4 {
+                let want = Slice {
+                    room: Amount::ZERO,
+                    rate,
+                };
+                let (need, urgent) = (Need::Soon, pressed);
+                self.ask(
+                    bucket,
+                    cx,
+                    offer.node,
+                    Request {
+                        want,
+                        need,
+                        urgent,
+                        expected: 0.0,
+                    },
+                );
+                missing -= rate;
+            }
+        }
+    }
+}
