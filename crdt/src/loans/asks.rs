@@ -80,7 +80,7 @@ impl Desk {
             if offer.rest_until > cx.now {
                 retry = retry.min(offer.rest_until);
             } else if want > 0.0
-                && (expected >= 0.25
+                && (expected >= (missing.min(room) / 16.0).max(0.25)
                     || (desperate && offer.urgently_asked < lacking.min(room * 0.99)))
             {
                 let expected = if offer.responsive { expected } else { 0.0 };
@@ -126,12 +126,14 @@ impl Desk {
         {
             offers.retain(|offer| offer.is_near(cx));
         }
+        // Asking for each crumb as it refills would go on at the speed of the network.
+        let least = (missing.min(self.share_room(bucket)) / 8.0).max(0.5);
         for offer in offers {
             let tokens = offer.tokens.min(missing);
             if offer.responsive
                 && offer.rest_until <= cx.now
                 && tokens > 0.0
-                && tokens >= missing.min(0.5)
+                && tokens >= missing.min(least)
             {
                 let want = Slice {
                     room: Amount::about(tokens) + Amount(1),
