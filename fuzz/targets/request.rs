@@ -52,6 +52,7 @@ libfuzzer_sys::fuzz_target!(init: seed(SEEDS), |input: &[u8]| {
         let (path, _) = path::split_target(target);
         let (normal, literal) = (path::normal(path), path::literal(path));
         assert!(normal.iter().all(|name| !matches!(&**name, "" | "." | "..")));
-        assert!(!path::is_plain(path) || normal == literal);
+        let mut plain = path::Segments::new();
+        assert!(!path::split_plain(target, &mut plain) || (plain == normal && plain == literal));
     }
 });
