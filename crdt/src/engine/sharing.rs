@@ -162,8 +162,13 @@ impl Engine {
         if self.sharing.next_shard.is_none() {
             // A node that lost its seat must have no loan left here by the time of the vote.
             for id in self.desks.ids() {
-                self.with_desk(id, |_, _, _| {});
-                self.desks.wake(id, self.now);
+                if self.with_desk(id, |_, _, _| {}).is_some() {
+                    self.desks.wake(id, self.now);
+                } else {
+                    // Its key is gone, and its loans must not be booked to a later one of that name.
+                    self.serve_waiters(id);
+                    self.desks.close(id);
+                }
             }
             self.membership.review_by(self.now);
         }

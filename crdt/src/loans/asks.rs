@@ -110,6 +110,10 @@ impl Desk {
 
     /// Fetches ahead, from the nearest holders.
     pub(super) fn top_up(&mut self, bucket: &Bucket<'_>, cx: &mut Context<'_>, outlook: &Outlook) {
+        // A debt is paid with borrowed tokens, unless it is of tokens that come back by themselves.
+        if outlook.on_hand < 0.0 && bucket.quota.hold_time().is_some() {
+            return;
+        }
         let spare = outlook.on_hand - outlook.waiting;
         // Levelling comes from afar and in no hurry, so it is not counted on.
         let coming = self.expected(|need| !matches!(need, Need::Level { .. }));

@@ -87,6 +87,10 @@ impl Desk {
     ) {
         let ends = end_of_term(bucket, cx, cx.now);
         let beat = cx.peers.pacer.beat();
+        if ends <= cx.now {
+            // The window is closing, and the loan would be void on arrival.
+            return;
+        }
         let haste = self.haste(cx, request.urgent);
         let Some(link) = cx.peers.get_mut(lender) else {
             return;

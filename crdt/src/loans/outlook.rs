@@ -6,6 +6,7 @@ use crate::amount::Part;
 use crate::policy::Algorithm;
 use crate::table::Bucket;
 use crate::time::Instant;
+use crate::verdict::MOMENT;
 
 /// How much more refill than its demand a node wants, to absorb the demand's noise.
 const HEADROOM: f64 = 1.25;
@@ -137,6 +138,10 @@ impl Desk {
             self.demand.add(checks, tokens as f64, pool.last_check);
         }
         let waiting = pool.waiting as f64;
+        let missed = std::mem::take(&mut pool.missed);
+        if missed > 0 {
+            self.stance.wish = (missed as f64, cx.now + cx.farthest + MOMENT * 2);
+        }
 
         let window = cx.drift_window().as_secs_f64();
         let rate = quota.limit().per_second();
@@ -180,6 +185,10 @@ impl Desk {
         } else {
             0.0
         };
+
+        let (wish, until) = self.stance.wish;
+        let wished = until > cx.now && wish <= level && self.stance.frugal_until <= cx.now;
+        let ahead = if wished { ahead.max(wish) } else { ahead };
 
         let wanted_rate = if quota.algorithm().is_bucket() && rate > 0.0 {
             Part::about(HEADROOM * demand / rate)

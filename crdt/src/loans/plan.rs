@@ -10,7 +10,6 @@ use crate::peers::Haste;
 use crate::policy::Algorithm;
 use crate::table::{Bucket, Slice};
 use crate::time::Instant;
-use crate::verdict::MOMENT;
 
 /// Refill is lent only where a share's is at least this many tokens a drift window. Below that,
 /// renewing it costs more messages than fetching its tokens does.
@@ -26,7 +25,7 @@ pub(super) struct Stance {
     /// A node that outranks this one wants the token of which this one holds a part.
     yields: bool,
     /// A cost that was refused for want of tokens on hand, and until when to expect it again.
-    wish: (f64, Instant),
+    pub(super) wish: (f64, Instant),
     /// The share has been more than a third empty, and is kept level while its traffic lasts.
     pub(super) levelling: bool,
     /// The key is at its limit, and has other holders with refill of their own.
@@ -75,16 +74,6 @@ impl Desk {
         let mut outlook = self.outlook(bucket, cx);
         let tight = self.is_tight(bucket, &outlook);
         self.stance.tight = tight;
-        let missed = std::mem::take(&mut bucket.open_pool().missed) as f64;
-        if missed > 0.0 {
-            self.stance.wish = (missed, cx.now + cx.farthest + MOMENT * 2);
-        }
-        if self.stance.wish.1 > cx.now
-            && self.stance.wish.0 <= outlook.level
-            && self.stance.frugal_until <= cx.now
-        {
-            outlook.ahead = outlook.ahead.max(self.stance.wish.0);
-        }
         let head = self.queue.front().map_or(0.0, |&(_, cost)| cost as f64);
         let yields = std::mem::take(&mut self.stance.yields)
             && outlook.on_hand < head
@@ -99,7 +88,7 @@ impl Desk {
 
         let mut next = self.borrowing.next_due();
         let mut unaided = None;
-        if outlook.waiting > outlook.on_hand {
+        if outlook.waiting > outlook.on_hand.max(0.0) {
             let own = bucket.time_on_hand(bucket.quota.cost(head as u64));
             let mut offers = self.offers(bucket, cx, &outlook);
             // What this node has lent may come back, or be reported spent.

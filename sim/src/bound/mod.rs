@@ -143,9 +143,14 @@ impl<'a> Bound<'a> {
         for &(node, start, cause) in &self.dark_starts {
             if !(is_kept && cause == Absence::Crashed) {
                 let expected = 1 + faults.seeds().filter(|&seed| seed != node).count();
+                // It waits for the members that it expects, and a second for any others.
+                let wait = match expected.max(settings.expected_nodes) {
+                    1 => Duration::from_secs(1),
+                    _ => settings.drift_window.max(Duration::from_secs(1)) * 3,
+                };
                 let during = During {
-                    from: start,
-                    until: self.settled(start),
+                    from: start + nanos(wait) * 9 / 10,
+                    until: self.settled(start + nanos(wait)),
                 };
                 let cause = format!(
                     "{} starts where it may reach nobody",

@@ -17,6 +17,8 @@ pub(super) struct Phase {
     pub sides: Vec<Side>,
     /// The nodes whose shares some side may have taken over.
     pub taken: Vec<bool>,
+    /// Some node is in a minority, where it can stand in for holders that it does not hear.
+    has_minority: bool,
 }
 
 /// Running nodes that hear the same members.
@@ -29,7 +31,7 @@ pub(super) struct Side {
 
 impl Phase {
     pub fn is_split(&self) -> bool {
-        self.sides.len() > 1 && self.taken.contains(&true)
+        self.sides.len() > 1 && (self.has_minority || self.taken.contains(&true))
     }
 
     /// How much more than one whole limit the sides hold together, as a fraction of it.
@@ -196,7 +198,7 @@ pub(super) fn phases(simulation: &Simulation, settle: Nanos) -> Vec<Phase> {
         };
         let members: Vec<_> = (0..count).filter(is_member).collect();
         let mut sides = BTreeMap::new();
-        let mut taken = vec![false; count];
+        let (mut taken, mut has_minority) = (vec![false; count], false);
         for node in (0..count)
             .filter(|&node| faults.absence(node, now).is_none() && !faults.is_paused(node, now))
         {
@@ -221,6 +223,7 @@ pub(super) fn phases(simulation: &Simulation, settle: Nanos) -> Vec<Phase> {
                 dealt_over[node] = heard.len().max(quorum);
                 unheard.iter().for_each(|&peer| taken[peer] = true);
             }
+            has_minority |= heard.len() < quorum;
             let dealt_over = dealt_over[node].min(members.len());
             let side = sides.entry(heard).or_insert_with(|| Side {
                 nodes: vec![0; simulation.fleet.regions.len()],
@@ -236,6 +239,7 @@ pub(super) fn phases(simulation: &Simulation, settle: Nanos) -> Vec<Phase> {
             },
             sides: sides.into_values().collect(),
             taken,
+            has_minority,
         }
     };
     edges.windows(2).map(phase).collect()
