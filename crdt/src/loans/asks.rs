@@ -36,6 +36,13 @@ impl Desk {
     ) -> Instant {
         let room = self.share_room(bucket);
         let lacking = outlook.waiting - outlook.on_hand;
+        let need = Need::Now {
+            lacking: Amount::whole(head as u64)
+                - bucket
+                    .quota
+                    .amount(bucket.on_hand())
+                    .min(Amount::whole(head as u64)),
+        };
         let expected = self.expected(|need| matches!(need, Need::Now { .. }));
         // A second round trip may not fit in the wait, so count on half of what each is thought
         // to have, and ask for more the more is already under way.
@@ -49,19 +56,33 @@ impl Desk {
         };
         let mut missing = caution * lacking - expected;
         if missing <= 0.0 {
+            // What is under way from afar may not come, and a neighbour that has restocked is a sure thing.
+            let restocked = |offer: &&Offer| {
+                offer.restocked && offer.is_near(cx) && offer.urgently_asked == 0.0
+            };
+            if let Some(offer) = offers.iter().find(restocked) {
+                let want = Slice {
+                    room: Amount::about(lacking.min(room)) + Amount(1),
+                    rate: Part::ZERO,
+                };
+                self.ask(
+                    bucket,
+                    cx,
+                    offer.node,
+                    Request {
+                        want,
+                        need,
+                        urgent: true,
+                        expected: 0.0,
+                    },
+                );
+            }
             return Instant::MAX;
         }
         if expected >= 4.0 {
             missing = missing.max(expected);
         }
         missing = missing.max(0.5) + outlook.ahead;
-        let need = Need::Now {
-            lacking: Amount::whole(head as u64)
-                - bucket
-                    .quota
-                    .amount(bucket.on_hand())
-                    .min(Amount::whole(head as u64)),
-        };
         let (mut retry, urgent) = (Instant::MAX, true);
         // If the holders are not thought to have it, all of them are asked for all that they have.
         let thought: f64 = offers

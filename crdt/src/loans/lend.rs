@@ -174,7 +174,8 @@ impl Desk {
                 self.recall(cx, borrower);
             }
             self.lending.suitors.retain(|suitor| suitor.0 != borrower);
-            if slice.room < ask.want.room {
+            // One that got all there was may lack more.
+            if slice.room < ask.want.room || slice.room == spare.room {
                 self.lending.suitors.push((
                     borrower,
                     ask.loan.desk,

@@ -20,6 +20,8 @@ struct Source {
     told: Option<(f64, Part, Instant)>,
     /// How often in a row it had next to nothing.
     empty: u32,
+    /// It has said that it has tokens again, and has not answered an ask since.
+    restocked: bool,
     rest_until: Instant,
 }
 
@@ -35,6 +37,7 @@ pub(super) struct Offer {
     pub(super) urgently_asked: f64,
     pub(super) rest_until: Instant,
     pub(super) responsive: bool,
+    pub(super) restocked: bool,
     round_trip: Duration,
 }
 
@@ -70,6 +73,7 @@ impl Sources {
                 node,
                 told: None,
                 empty: 0,
+                restocked: false,
                 rest_until: Instant::ZERO,
             })
             .collect();
@@ -135,6 +139,7 @@ impl Sources {
                 urgently_asked,
                 rest_until,
                 responsive,
+                restocked: source.restocked,
                 round_trip,
             })
         };
@@ -170,6 +175,7 @@ impl Sources {
             cx.now,
         ));
         let Some(ask) = ask else { return };
+        source.restocked = false;
         if grant.slice.room >= ask.want.room {
             source.empty = 0;
         } else if source.rest_until <= cx.now {
@@ -186,6 +192,7 @@ impl Sources {
 
     pub(super) fn restocked(&mut self, node: NodeId, spare: Amount, now: Instant) {
         if let Some(source) = self.holders.iter_mut().find(|source| source.node == node) {
+            source.restocked = true;
             let rate = source.told.map_or(self.share, |told| told.1);
             (source.told, source.rest_until) = (Some((spare.tokens(), rate, now)), now);
         }
