@@ -16,6 +16,9 @@ pub use wall_clock::WallClock;
 /// The manual's examples run here, since a published crate cannot reach outside its own package.
 #[cfg(doctest)]
 mod manual {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
+
     #[doc = include_str!("../../docs/configuration.md")]
     struct Configuration;
 
