@@ -21,6 +21,7 @@ use crate::{
     events,
     net::{Binding, Net},
     state::StateFile,
+    trim::Trimmer,
 };
 
 /// The name of a node that has neither a name nor an address.
@@ -204,6 +205,7 @@ impl Driver {
         let mut timer = pin!(sleep(Duration::ZERO));
         let mut armed = Instant::ZERO;
         let mut chores_due = Instant::ZERO;
+        let mut trimmer = Trimmer::default();
         loop {
             let (now, due, done) = core.with(|engine, now| {
                 if now >= chores_due {
@@ -211,6 +213,7 @@ impl Driver {
                     engine.set_unix_time(now, clock::unix_time());
                     let tasks = self.parts.runtime.metrics().num_alive_tasks();
                     core.meters.driven(now, tasks);
+                    trimmer.follow(core.table.key_count());
                     chores_due = now + LONGEST_SLEEP;
                 }
                 engine.advance(now);

@@ -38,6 +38,7 @@ mod node;
 mod reload;
 mod state;
 mod status;
+mod trim;
 
 pub use charge::Charge;
 pub use config::{
