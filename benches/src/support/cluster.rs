@@ -51,7 +51,7 @@ impl Cluster {
     /// Starts the members on the same file, and waits until each has its share.
     pub fn start(toml: &str) -> Self {
         let secret = Secret::generate();
-        let node = block_on(Node::start(member_config(toml, &secret, None))).unwrap();
+        let node = block_on(Node::spawn(member_config(toml, &secret, None))).unwrap();
         let mut cluster = Self {
             node,
             others: Vec::new(),

@@ -50,7 +50,7 @@ fn be_player() {
     let toml = policy("api", &format!("{LIMIT}/s"), "");
     let mut config = member_config(&toml, &seat.secret.parse().unwrap(), seat.seed);
     config.cluster.as_mut().unwrap().region = format!("region-{}", seat.index % 3);
-    let node = block_on(Node::start(config)).unwrap();
+    let node = block_on(Node::spawn(config)).unwrap();
     child::reply(node.cluster_addr());
     let api = node.limiter("api").unwrap();
     let zipf: Vec<_> = keys::zipf()
