@@ -1,7 +1,7 @@
 //! What to ask of whom: tokens at once, ahead or to level, and refill.
 
 use super::Context;
-use super::borrow::Request;
+
 use super::desk::Desk;
 use super::outlook::Outlook;
 use super::plan::TOP_UP_AT;
@@ -13,6 +13,48 @@ use crate::wire::Need;
 
 /// With no overshoot to absorb an imbalance, shares are levelled to within this many tokens in all.
 const LEAST_IMBALANCE: f64 = 1.0 / 32.0;
+
+/// What to ask one lender for.
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    pub(super) want: Slice,
+    pub(super) need: Need,
+    pub(super) urgent: bool,
+    /// The tokens to count on.
+    pub(super) expected: f64,
+}
+
+impl Request {
+    fn tokens(tokens: f64, need: Need, urgent: bool) -> Self {
+        // Rounded up: a hair less than a whole token admits nothing.
+        let want = Slice {
+            room: Amount::about(tokens) + Amount(1),
+            rate: Part::ZERO,
+        };
+        Self {
+            want,
+            need,
+            urgent,
+            expected: tokens,
+        }
+    }
+
+    fn refill(rate: Part, urgent: bool) -> Self {
+        Self {
+            want: Slice {
+                room: Amount::ZERO,
+                rate,
+            },
+            need: Need::Soon,
+            urgent,
+            expected: 0.0,
+        }
+    }
+
+    fn counting_on(self, expected: f64) -> Self {
+        Self { expected, ..self }
+    }
+}
 
 impl Desk {
     /// The tokens counted on from the asks whose need passes `counts`.
@@ -56,26 +98,13 @@ impl Desk {
         };
         let mut missing = caution * lacking - expected;
         if missing <= 0.0 {
-            // What is under way from afar may not come, and a neighbour that has restocked is a sure thing.
+            // What is under way from afar may not come; a neighbour's tokens surely will.
             let restocked = |offer: &&Offer| {
                 offer.restocked && offer.is_near(cx) && offer.urgently_asked == 0.0
             };
             if let Some(offer) = offers.iter().find(restocked) {
-                let want = Slice {
-                    room: Amount::about(lacking.min(room)) + Amount(1),
-                    rate: Part::ZERO,
-                };
-                self.ask(
-                    bucket,
-                    cx,
-                    offer.node,
-                    Request {
-                        want,
-                        need,
-                        urgent: true,
-                        expected: 0.0,
-                    },
-                );
+                let request = Request::tokens(lacking.min(room), need, true).counting_on(0.0);
+                self.ask(bucket, cx, offer.node, request);
             }
             return Instant::MAX;
         }
@@ -83,7 +112,7 @@ impl Desk {
             missing = missing.max(expected);
         }
         missing = missing.max(0.5) + outlook.ahead;
-        let (mut retry, urgent) = (Instant::MAX, true);
+        let mut retry = Instant::MAX;
         // If the holders are not thought to have it, all of them are asked for all that they have.
         let thought: f64 = offers
             .iter()
@@ -93,10 +122,10 @@ impl Desk {
         let desperate = thought < missing;
         for offer in offers {
             let most = room - offer.urgently_asked;
-            let (want, expected) = match () {
-                _ if desperate => (missing.min(most), offer.tokens.min(missing)),
-                _ if offer.tokens < missing => (missing.min(most), offer.tokens),
-                _ => (missing, missing),
+            let (want, expected) = if desperate || offer.tokens < missing {
+                (missing.min(most), offer.tokens.min(missing))
+            } else {
+                (missing, missing)
             };
             if offer.rest_until > cx.now {
                 retry = retry.min(offer.rest_until);
@@ -105,21 +134,8 @@ impl Desk {
                     || (desperate && offer.urgently_asked < lacking.min(room * 0.99)))
             {
                 let expected = if offer.responsive { expected } else { 0.0 };
-                let want = Slice {
-                    room: Amount::about(want) + Amount(1),
-                    rate: Part::ZERO,
-                };
-                self.ask(
-                    bucket,
-                    cx,
-                    offer.node,
-                    Request {
-                        want,
-                        need,
-                        urgent,
-                        expected,
-                    },
-                );
+                let request = Request::tokens(want, need, true).counting_on(expected);
+                self.ask(bucket, cx, offer.node, request);
                 missing -= if desperate { 0.0 } else { expected };
             }
             if missing <= 0.0 {
@@ -143,7 +159,7 @@ impl Desk {
         }
         let mut missing = outlook.ahead - spare - coming;
         let pressed = spare < outlook.ahead / 2.0 + outlook.drain && !bucket.is_hammered();
-        let (need, urgent) = (Need::Soon, pressed || self.stance.tight);
+        let urgent = pressed || self.stance.tight;
         let mut offers = self.offers(bucket, cx, outlook);
         if self.stance.tight
             && self.stance.dependent
@@ -160,21 +176,8 @@ impl Desk {
                 && tokens > 0.0
                 && tokens >= missing.min(least)
             {
-                let want = Slice {
-                    room: Amount::about(tokens) + Amount(1),
-                    rate: Part::ZERO,
-                };
-                self.ask(
-                    bucket,
-                    cx,
-                    offer.node,
-                    Request {
-                        want,
-                        need,
-                        urgent,
-                        expected: tokens,
-                    },
-                );
+                let request = Request::tokens(tokens, Need::Soon, urgent);
+                self.ask(bucket, cx, offer.node, request);
                 missing -= tokens;
             }
         }
@@ -220,30 +223,17 @@ impl Desk {
         let need = Need::Level {
             fill: Part::about(floor / outlook.share),
         };
-        let urgent = false;
+
         for offer in offers {
             let tokens = each.min(gap);
             if tokens >= each / 2.0 {
-                let want = Slice {
-                    room: Amount::about(tokens),
-                    rate: Part::ZERO,
-                };
-                self.ask(
-                    bucket,
-                    cx,
-                    offer.node,
-                    Request {
-                        want,
-                        need,
-                        urgent,
-                        expected: tokens,
-                    },
-                );
+                self.ask(bucket, cx, offer.node, Request::tokens(tokens, need, false));
                 gap -= tokens;
             }
         }
     }
 
+    /// Borrows refill until the node has `wanted`, from the nearest holders.
     pub(super) fn ask_for_refill(
         &mut self,
         bucket: &Bucket<'_>,
@@ -265,22 +255,7 @@ impl Desk {
         for offer in self.offers(bucket, cx, outlook) {
             let rate = offer.rate.min(missing + Part(self.sources.share.0 / 2));
             if missing > Part::ZERO && offer.responsive && rate.0 > self.sources.share.0 / 4 {
-                let want = Slice {
-                    room: Amount::ZERO,
-                    rate,
-                };
-                let (need, urgent) = (Need::Soon, pressed);
-                self.ask(
-                    bucket,
-                    cx,
-                    offer.node,
-                    Request {
-                        want,
-                        need,
-                        urgent,
-                        expected: 0.0,
-                    },
-                );
+                self.ask(bucket, cx, offer.node, Request::refill(rate, pressed));
                 missing -= rate;
             }
         }

@@ -1,6 +1,7 @@
 //! The borrower's side of a loan.
 
 use super::Context;
+use super::asks::Request;
 use super::desk::Desk;
 use crate::amount::{Amount, Grains, Part};
 use crate::ids::{NodeId, Run};
@@ -8,7 +9,7 @@ use crate::peers::Haste;
 use crate::policy::Algorithm;
 use crate::table::{Bucket, Slice};
 use crate::time::Instant;
-use crate::wire::{Ask, Grant, LoanId, Message, Need, Report};
+use crate::wire::{Ask, Grant, LoanId, Message, Report};
 
 /// An ask that has not been answered.
 pub(super) struct Pending {
@@ -423,14 +424,4 @@ impl Desk {
             returned: loan.returned,
         }
     }
-}
-
-/// What to ask one lender for.
-#[derive(Clone, Copy)]
-pub(super) struct Request {
-    pub(super) want: Slice,
-    pub(super) need: Need,
-    pub(super) urgent: bool,
-    /// The tokens to count on.
-    pub(super) expected: f64,
 }

@@ -239,10 +239,12 @@ impl Desk {
         let usable = outlook.on_hand.max(0.0) + refill;
         let head = self.queue.front().map_or(0.0, |&(_, cost)| cost as f64);
         let wanted = outlook.waiting.min(outlook.on_hand.max(head)) + outlook.ahead;
-        let tokens = match () {
-            _ if yields => 0.0,
-            _ if self.stance.relaying_until > cx.now => outlook.on_hand.max(wanted.min(usable)),
-            _ => wanted.min(usable),
+        let tokens = if yields {
+            0.0
+        } else if self.stance.relaying_until > cx.now {
+            outlook.on_hand.max(wanted.min(usable))
+        } else {
+            wanted.min(usable)
         };
         let needed = quota.grains(Amount::about(tokens)) + held;
         let mut room = quota
@@ -288,12 +290,15 @@ impl Desk {
             .into_iter()
             .filter(|&mark| mark >= 1.0 && mark <= outlook.on_hand)
             .fold(0.0, f64::max);
-        let quiet = self.demand.last.is_none() || self.stance.wish.0 == 0.0;
-        let low_water = match () {
-            _ if bucket.is_hammered() && !quiet && outlook.ahead >= 2.0 => Grains(-1),
+        let missed = self.demand.last.is_some() && self.stance.wish.0 > 0.0;
+        let low_water = if bucket.is_hammered() && missed && outlook.ahead >= 2.0 {
+            // The beat is enough for a key that is refused all the time anyway.
+            Grains(-1)
+        } else if outlook.evidence < STEADY_CHECKS {
             // Until its traffic is steady enough for the beat, each spend is looked at.
-            _ if outlook.evidence < STEADY_CHECKS => bucket.room(),
-            _ => bucket.quota.grains(Amount::about(below)),
+            bucket.room()
+        } else {
+            bucket.quota.grains(Amount::about(below))
         };
         let returns_promptly = !self.borrowing.is_empty() && outlook.ahead == 0.0;
         let pool = bucket.open_pool();
