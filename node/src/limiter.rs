@@ -4,6 +4,7 @@ use std::{
     fmt,
     pin::Pin,
     sync::{Arc, atomic::Ordering::Relaxed},
+    task::{Context, Poll, ready},
 };
 
 use driftgate_crdt::{Claim, PolicyId, PolicySpec, Table, Verdict};
@@ -43,7 +44,7 @@ pub struct Limiter {
 impl Limiter {
     /// Charges one token to `key`. See [`check_n`](Self::check_n).
     #[inline]
-    pub fn check(&self, key: &str) -> impl Future<Output = Decision> + Send {
+    pub fn check<'a>(&'a self, key: &'a str) -> impl Future<Output = Decision> + Send {
         self.check_n(key, 1)
     }
 
@@ -56,31 +57,18 @@ impl Limiter {
     /// # Cancel safety
     /// A check that is dropped before it completes leaves nothing charged and no permit held.
     #[inline]
-    pub async fn check_n(&self, key: &str, cost: u64) -> Decision {
-        // Each arm builds its own decision. One that any of them passed to a call would have to be
-        // written to memory and copied, which takes a third as long as the check.
-        let slow = match self.table.try_check(&SystemClock, self.id, key, cost) {
-            Some(verdict) if verdict.delay().is_zero() => {
-                return self.decision(verdict, key, self.is_shadow());
-            }
-            Some(verdict) => self.finish(
-                key,
-                cost,
-                Some(self.decision(verdict, key, self.is_shadow())),
-            ),
-            None => self.finish(key, cost, self.undecided(key, cost)),
-        };
-        slow.await
+    pub fn check_n<'a>(&'a self, key: &'a str, cost: u64) -> impl Future<Output = Decision> + Send {
+        Check {
+            limiter: self,
+            key,
+            cost,
+            waiting: None,
+        }
     }
 
     /// Boxed, which keeps the future of `check` a few words long.
     #[cold]
-    fn finish<'a>(
-        &'a self,
-        key: &'a str,
-        cost: u64,
-        so_far: Option<Decision>,
-    ) -> Pin<Box<dyn Future<Output = Decision> + Send + 'a>> {
+    fn finish<'a>(&'a self, key: &'a str, cost: u64, so_far: Option<Decision>) -> Waiting<'a> {
         Box::pin(async move {
             let charges = [Charge::new(self, key).cost(cost)];
             let so_far = so_far.map(|decision| Decisions::from_iter([decision]));
@@ -206,6 +194,41 @@ impl Limiter {
             claim,
             cost: claim.cost(),
         })
+    }
+}
+
+type Waiting<'a> = Pin<Box<dyn Future<Output = Decision> + Send + 'a>>;
+
+/// Written by hand because the body of an `async fn` cannot be made to inline, and handing a
+/// decision back through memory takes a third as long as the check.
+struct Check<'a> {
+    limiter: &'a Limiter,
+    key: &'a str,
+    cost: u64,
+    waiting: Option<Waiting<'a>>,
+}
+
+impl Future for Check<'_> {
+    type Output = Decision;
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Decision> {
+        let (limiter, key, cost) = (self.limiter, self.key, self.cost);
+        let waiting = match &mut self.waiting {
+            Some(waiting) => waiting,
+            none => {
+                // Each arm builds its own decision, so that the first never passes through memory.
+                let so_far = match limiter.table.try_check(&SystemClock, limiter.id, key, cost) {
+                    Some(verdict) if verdict.delay().is_zero() => {
+                        return Poll::Ready(limiter.decision(verdict, key, limiter.is_shadow()));
+                    }
+                    Some(verdict) => Some(limiter.decision(verdict, key, limiter.is_shadow())),
+                    None => limiter.undecided(key, cost),
+                };
+                none.insert(limiter.finish(key, cost, so_far))
+            }
+        };
+        Poll::Ready(ready!(waiting.as_mut().poll(cx)))
     }
 }
 

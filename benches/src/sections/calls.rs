@@ -121,7 +121,8 @@ fn all_of<'a, const N: usize>(cluster: &'a Cluster, limiters: &'a [Limiter]) -> 
 /// know that its loan still holds.
 fn on_borrowed_refill(unhindered: f64, keys: &[String]) -> f64 {
     // Such checks take about three times as long, so they spend about two thirds of this.
-    let limit = format!("{}/s", (0.5e9 / unhindered) as u64);
+    let rate = 0.5e9 / unhindered;
+    let limit = format!("{rate:.0}/s");
     let cluster = Cluster::start(&policy("api", &limit, ""));
     let api = cluster.limiter("api");
     let call = timing::check(&api);
@@ -136,9 +137,10 @@ fn on_borrowed_refill(unhindered: f64, keys: &[String]) -> f64 {
     };
     run(1500);
     let sample = run(500);
-    let key = cluster.node.inspect_key("api", &keys[0]).unwrap();
-    if key.quotas[0].tokens.borrowed == 0.0 {
-        eprintln!("warning: the key had no loan");
+    let admitted = sample.allowed * 1e9 / sample.wall;
+    if admitted < rate / 3.0 || sample.allowed < 0.99 {
+        let (share, allowed) = (admitted / rate * 100.0, sample.allowed * 100.0);
+        eprintln!("warning: {allowed:.0}% were allowed, and spent {share:.0}% of the rate");
     }
     sample.wall
 }
