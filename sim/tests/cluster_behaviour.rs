@@ -172,6 +172,21 @@ fn what_was_spent_survives_a_restart_of_every_node_in_turn() {
 }
 
 #[test]
+fn a_restarted_node_counts_the_spends_of_far_regions_once() {
+    let simulation = simulation(
+        REFERENCE_FLEET,
+        r#"duration = "1min"
+        policy = [{ name = "api", limit = "1000/30days" }]
+        fault = [{ kind = "leave", nodes = ["ap-2"], at = "1s", until = "3s" }]"#,
+    );
+    let mut cluster = Cluster::new(&simulation);
+    let charges = [("api", "k", 1)];
+    assert_eq!(admitted(&mut cluster, &ALL_NINE[..8], 80, &charges), 80);
+    cluster.run_until(secs(10.0));
+    assert_eq!(view(&cluster, 8, "api", "k").round(), 920.0);
+}
+
+#[test]
 fn messages_and_memory_return_to_normal_after_thousands_of_restarts() {
     let simulation = simulation(
         &one_region(3),

@@ -1,16 +1,15 @@
 //! Telling peers what was spent here, and counting what they spent.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Engine, WORK_PER_STEP};
-use crate::ids::{NodeId, PolicyId, Run};
+use crate::ids::PolicyId;
+use crate::peers::PARCEL_BYTES;
 use crate::policy::PolicyTag;
 use crate::table::{Arrival, Mark};
 use crate::time::Instant;
-use crate::wire::{Contents, Delta};
-
-/// About how many bytes of deltas make one parcel.
-const PARCEL_BYTES: usize = 32 << 10;
+use crate::wire::{Bulletin, Contents, Delta, Hop, WireError};
 
 #[derive(Default)]
 pub(super) struct Gossip {
@@ -18,7 +17,7 @@ pub(super) struct Gossip {
     shards: Vec<(u16, Mark)>,
     /// When the spends that can wait must go.
     quiet_due: Option<Instant>,
-    /// A round costs a frame to every peer, so a large cluster leaves longer between them.
+    /// A round costs a frame to every peer that no relay serves, so with many it is left longer.
     rested_at: Instant,
     /// Rises with each round, so that a key that is met again counts in a later epoch.
     epoch: u32,
@@ -50,7 +49,7 @@ impl Engine {
         self.gossip.quiet_due = Some(self.now);
     }
 
-    /// Turns the spends that are due into parcels, and says whether a round must go for them.
+    /// Turns the spends that are due into bulletins, and says whether a round must go for them.
     pub(super) fn flush_deltas(&mut self) -> bool {
         if self.gossip.shards.is_empty() {
             self.start_round();
@@ -58,20 +57,33 @@ impl Engine {
         if self.gossip.shards.is_empty() {
             return false;
         }
-        let mut batch = Batch::default();
+        let mut batches = BTreeMap::<PolicyId, Vec<Vec<u8>>>::new();
         let mut done = 0;
         let epoch = self.gossip.epoch;
         while done < WORK_PER_STEP
             && let Some((shard, mark)) = self.gossip.shards.pop()
         {
             done += 1 + self.table.drain_marked(self.now, mark, shard, |bucket| {
-                batch
-                    .deltas
-                    .extend(bucket.publish(epoch).map(|delta| (bucket.policy(), delta)));
+                let policy = bucket.policy();
+                if let Some(delta) = bucket.publish(epoch) {
+                    let batches = batches.entry(policy).or_default();
+                    if batches.last().is_none_or(|last| last.len() >= PARCEL_BYTES) {
+                        batches.push(Vec::with_capacity(256));
+                    }
+                    batches
+                        .last_mut()
+                        .into_iter()
+                        .for_each(|last| delta.append_to(last));
+                }
             });
         }
-        for contents in batch.into_parcels(|policy| self.sharing.tag(policy)) {
-            self.peers.broadcast(&contents, self.now);
+        for (policy, batches) in batches {
+            let Some(tag) = self.sharing.tag(policy) else {
+                continue;
+            };
+            for deltas in batches {
+                self.peers.publish(tag, &deltas, self.now);
+            }
         }
         true
     }
@@ -101,47 +113,45 @@ impl Engine {
         if !gossip.shards.is_empty() {
             gossip.epoch = gossip.epoch.wrapping_add(1);
             gossip.rested_at =
-                now + self.peers.pacer.beat() * (self.peers.len() as u32 / 32).min(4);
+                now + self.peers.pacer.beat() * (self.peers.direct_peers() as u32 / 32).min(4);
             self.peers.want_round();
         }
     }
 
-    pub(super) fn take_deltas(
+    /// Counts a bulletin that was written `age` ago, and passes it on if it came for that.
+    pub(super) fn take_bulletin(
         &mut self,
-        from: NodeId,
-        run: Run,
-        deltas: Vec<(PolicyTag, Vec<Delta>)>,
-        delay: Duration,
-    ) {
-        let missed = self
-            .peers
-            .get(from)
-            .map_or(Duration::ZERO, |link| link.gap.max(link.lag(self.now)));
-        let arrival = Arrival {
-            run,
-            delay,
-            gap: missed.max(self.settings.drift_window),
-        };
-        for (tag, deltas) in deltas {
-            let Some(policy) = self.sharing.id(tag) else {
-                continue;
+        hop: Hop,
+        bulletin: &Bulletin<'_>,
+        age: Duration,
+    ) -> Result<(), WireError> {
+        let (now, window) = (self.now, self.settings.drift_window);
+        if let Some(link) = self.peers.receive_bulletin(hop, bulletin, age)
+            && let Some(policy) = self.sharing.id(bulletin.policy)
+        {
+            let arrival = Arrival {
+                run: link.run,
+                delay: age,
+                gap: link.gap.max(link.lag(now)).max(window),
             };
-            for delta in &deltas {
-                self.table.with_key(self.now, policy, &delta.key, |bucket| {
-                    bucket.merge(delta, arrival);
+            let mut deltas = bulletin.deltas;
+            while !deltas.is_empty() {
+                let delta = Delta::take_from(&mut deltas)?;
+                self.table.with_key(now, policy, delta.key, |bucket| {
+                    bucket.merge(&delta, arrival);
                     #[cfg(feature = "flaws")]
                     if self.flaw == Some(super::Flaw::DeltaCountedTwice) {
-                        bucket.merge(
-                            delta,
-                            Arrival {
-                                run: Run(!run.0),
-                                ..arrival
-                            },
-                        );
+                        let run = crate::ids::Run(!arrival.run.0);
+                        bucket.merge(&delta, Arrival { run, ..arrival });
                     }
                 });
             }
         }
+        // The origin of an older one has sent it straight to those that lack it.
+        if age < window * 2 {
+            self.peers.pass_on(hop, bulletin, now.before(age));
+        }
+        Ok(())
     }
 
     /// Gives a key its whole limit again, on every node that is reached within a few drift windows.
@@ -163,35 +173,5 @@ impl Engine {
             self.table
                 .with_key(self.now, policy, key, |bucket| bucket.reset());
         }
-    }
-}
-
-#[derive(Default)]
-struct Batch {
-    deltas: Vec<(PolicyId, Delta)>,
-}
-
-impl Batch {
-    fn into_parcels(mut self, tag_of: impl Fn(PolicyId) -> Option<PolicyTag>) -> Vec<Contents> {
-        if !self.deltas.is_sorted_by_key(|(policy, _)| *policy) {
-            self.deltas.sort_by_key(|(policy, _)| *policy);
-        }
-        let mut parcels = Vec::new();
-        let mut groups: Vec<(PolicyTag, Vec<Delta>)> = Vec::new();
-        let mut bytes = 0;
-        for (policy, delta) in self.deltas {
-            let Some(tag) = tag_of(policy) else { continue };
-            bytes += delta.key.len() + 24;
-            match groups.last_mut() {
-                Some((last, deltas)) if *last == tag => deltas.push(delta),
-                _ => groups.push((tag, vec![delta])),
-            }
-            if bytes >= PARCEL_BYTES {
-                parcels.push(Contents::Deltas(std::mem::take(&mut groups)));
-                bytes = 0;
-            }
-        }
-        parcels.extend((!groups.is_empty()).then_some(Contents::Deltas(groups)));
-        parcels
     }
 }

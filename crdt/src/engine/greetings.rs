@@ -7,7 +7,7 @@ use super::membership::Phase;
 use super::{Engine, Event};
 use crate::ids::NodeId;
 use crate::members::{Catalog, Record};
-use crate::peers::Haste;
+use crate::peers::{Haste, Receipt};
 use crate::wire::{CensusNews, Hello, Message, Vote};
 
 impl Engine {
@@ -27,6 +27,9 @@ impl Engine {
     }
 
     pub(super) fn send_hello(&mut self, node: NodeId, wants_reply: bool) {
+        let Some(link) = self.peers.get(node) else {
+            return;
+        };
         self.membership.last_serial += 1;
         let hello = Hello {
             serial: self.membership.last_serial,
@@ -34,12 +37,9 @@ impl Engine {
             vote: self.vote(),
             has_view: self.sync.has_view,
             wants_reply,
-            wants_census: matches!(self.membership.phase, Phase::Joining(_))
-                && self.peers.get(node).is_some_and(|link| !link.census_heard),
-            loss: self
-                .peers
-                .get(node)
-                .map_or(0, |link| (link.loss() * 255.0).round() as u8),
+            wants_census: matches!(self.membership.phase, Phase::Joining(_)) && !link.census_heard,
+            loss: (link.loss() * 255.0).round() as u8,
+            bulletins: self.peers.progress(link),
         };
         self.peers.send(node, Message::Hello(hello), Haste::Now);
     }
@@ -76,7 +76,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn take_hello(&mut self, from: NodeId, hello: Hello) {
+    pub(super) fn take_hello(&mut self, from: NodeId, receipt: &Receipt, hello: Hello) {
         let (now, window) = (self.now, self.settings.drift_window);
         let Some(link) = self.peers.get_mut(from) else {
             return;
@@ -92,6 +92,10 @@ impl Engine {
         let digest = self.membership.census.digest();
         if due && digest != 0 && (hello.wants_census || (settled && hello.census != digest)) {
             self.send_census(from);
+        }
+        if receipt.addressed {
+            self.peers
+                .take_progress(from, hello.bulletins, now.before(receipt.delay));
         }
         if hello.wants_reply {
             self.send_hello(from, false);

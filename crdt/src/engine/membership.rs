@@ -101,6 +101,11 @@ impl Membership {
         now < self.unsettled_until
     }
 
+    /// Whether `node` is a member in another region.
+    pub(super) fn is_abroad(&self, node: NodeId) -> bool {
+        (self.census.record(node)).is_some_and(|record| record.region != self.region)
+    }
+
     /// How much of its shares the node may use.
     pub(super) fn usable(&self) -> Part {
         if self.phase == Phase::Seated && !self.agreement.is_barred() {
@@ -134,10 +139,12 @@ impl Engine {
         self.membership.review_by(self.now);
     }
 
-    /// Passes on a failure detector's opinion. It decides whom to borrow from, and no more.
+    /// Passes on a failure detector's opinion. It decides whom to borrow from and relay through,
+    /// and no more.
     pub fn suspect(&mut self, node: NodeId, suspect: bool) {
         if let Some(link) = self.peers.get_mut(node) {
             link.suspect = suspect;
+            self.membership.review_by(self.now);
         }
     }
 
@@ -214,6 +221,10 @@ impl Engine {
         self.step_phase();
         self.propose();
         self.count_votes();
+        // A node that is leaving cannot stay to make up for a relay.
+        let seated = self.membership.phase == Phase::Seated;
+        self.peers
+            .choose_relays(seated.then_some(&self.membership.census), now);
 
         let vote = self.vote();
         let changed = std::mem::replace(&mut self.membership.last_vote, vote) != vote;
@@ -255,7 +266,7 @@ impl Engine {
     fn tidy_links(&mut self) {
         let (now, census) = (self.now, &mut self.membership.census);
         census.tidy(now, self.settings.forget_after);
-        self.peers.drop_stale_parcels(now);
+        self.peers.tidy(now);
         let gone = self.peers.iter().filter(|&(node, link)| {
             census.member(node).is_none() && link.heard + self.settings.drift_window * 3 <= now
         });

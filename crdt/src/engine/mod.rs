@@ -5,6 +5,7 @@ mod greetings;
 mod membership;
 mod sharing;
 mod status;
+mod sweep;
 mod sync;
 mod trade;
 mod voting;
@@ -19,7 +20,9 @@ use membership::Membership;
 use sharing::Sharing;
 pub use sharing::TooManyPolicies;
 pub use status::{Degraded, Event, MemberStatus, Status};
+use sweep::Sweep;
 use sync::Sync;
+use trade::LowKeys;
 pub use waiters::Ticket;
 use waiters::Waiters;
 
@@ -28,7 +31,7 @@ use crate::loans::{Answers, Desks, LoanTotals};
 use crate::peers::{Peers, Receipt, Transmit};
 use crate::policy::Policies;
 use crate::settings::Settings;
-use crate::table::{Cursor, Mark, Table};
+use crate::table::Table;
 use crate::time::{Instant, nanos};
 use crate::wire::{Contents, Frame, Message, WireError};
 
@@ -83,12 +86,11 @@ pub struct Engine {
     desks: Desks,
     answers: Answers,
     loan_totals: LoanTotals,
+    cross_region_bytes: u64,
     waiters: Waiters,
     events: VecDeque<Event>,
-    /// Shards whose keys run low, and when they were last fetched.
-    low: (Vec<u16>, Instant),
-    /// The sweep under way, and when the next one starts.
-    sweep: (Option<Cursor>, Instant),
+    low: LowKeys,
+    sweep: Sweep,
     slewed: Instant,
     /// The latest time that the engine was given.
     now: Instant,
@@ -125,10 +127,11 @@ impl Engine {
             desks: Desks::default(),
             answers: Answers::default(),
             loan_totals: LoanTotals::default(),
+            cross_region_bytes: 0,
             waiters: Waiters::default(),
             events: VecDeque::new(),
-            low: (Vec::new(), Instant::ZERO),
-            sweep: (None, now),
+            low: LowKeys::default(),
+            sweep: Sweep::default(),
             slewed: now,
             now,
             #[cfg(feature = "flaws")]
@@ -181,7 +184,7 @@ impl Engine {
         for parcel in frame.parcels.iter().filter(|_| receipt.addressed) {
             if self.peers.receive_parcel(&frame.header, parcel) {
                 let contents = Contents::decode(parcel.contents)?;
-                self.take_parcel(from, &receipt, contents, parcel.age.duration());
+                self.take_parcel(&receipt, contents, parcel.age.duration())?;
             }
         }
         for message in frame.messages {
@@ -193,21 +196,30 @@ impl Engine {
         Ok(())
     }
 
-    fn take_parcel(&mut self, from: NodeId, receipt: &Receipt, contents: Contents, age: Duration) {
+    fn take_parcel(
+        &mut self,
+        receipt: &Receipt,
+        contents: Contents<'_>,
+        age: Duration,
+    ) -> Result<(), WireError> {
         match contents {
-            Contents::Deltas(deltas) => {
-                self.take_deltas(from, receipt.run, deltas, age + receipt.delay)
+            Contents::Bulletins(hop, bulletins) => {
+                for bulletin in &bulletins {
+                    let age = bulletin.age.duration() + age + receipt.delay;
+                    self.take_bulletin(hop, bulletin, age)?;
+                }
             }
             Contents::Reports(reports) => reports
                 .iter()
                 .for_each(|report| self.take_report(receipt.run, report)),
             Contents::Reset(policy, key) => self.take_reset(policy, &key),
         }
+        Ok(())
     }
 
     fn take_message(&mut self, from: NodeId, receipt: &Receipt, message: Message) {
         match message {
-            Message::Hello(hello) => self.take_hello(from, hello),
+            Message::Hello(hello) => self.take_hello(from, receipt, hello),
             Message::Census(news) => self.take_census(from, news),
             Message::Missing(numbers) => self.peers.repeat(from, &numbers, self.now),
             // The borrower has given up on an ask this old, so a grant would only burn tokens.
@@ -246,11 +258,6 @@ impl Engine {
     /// When [`advance`](Self::advance) next has work. It may be in the past. Any call to the
     /// engine or its table can bring it forward.
     pub fn next_wake(&self) -> Instant {
-        let low = match (self.low.0.is_empty(), self.table.has_marked(Mark::Low)) {
-            (false, _) => self.now,
-            (true, true) => self.low.1,
-            (true, false) => Instant::MAX,
-        };
         let wakes = [
             if self.clustered {
                 self.membership.next_wake()
@@ -262,19 +269,20 @@ impl Engine {
             self.desks.next_due(),
             self.next_flush(),
             self.sync.next_wake(),
-            if self.sweep.0.is_some() {
-                self.now
-            } else {
-                self.sweep.1
-            },
+            self.sweep.next_wake(),
             self.peers.next_wake(),
         ];
+        let low = self.next_low_fetch();
         wakes.into_iter().fold(low, Instant::min).max(self.now)
     }
 
     /// The next frame to send.
     pub fn poll_transmit(&mut self) -> Option<Transmit> {
-        self.peers.poll_transmit()
+        let transmit = self.peers.poll_transmit()?;
+        if !transmit.membership && self.membership.is_abroad(transmit.to) {
+            self.cross_region_bytes += transmit.frame.len() as u64;
+        }
+        Some(transmit)
     }
 
     /// The next thing that is worth a line in the log.
@@ -299,26 +307,6 @@ impl Engine {
         let error = unix_offset(now, unix_time).saturating_sub(offset);
         self.table
             .set_unix_offset(offset + error.clamp(-most, most));
-    }
-
-    /// Forgets idle keys. It skips every shard and chunk that has nothing due.
-    fn sweep(&mut self) {
-        if self.sweep.0.is_none() && self.sweep.1 <= self.now {
-            // On the heartbeat, which saves an idle node a wake.
-            let next = if self.clustered {
-                self.membership.next_heartbeat()
-            } else {
-                self.now + self.settings.drift_window
-            };
-            self.sweep = (Some(Cursor::START).filter(|_| self.table.len() > 0), next);
-            self.answers.expire(self.now);
-        }
-        for _ in 0..WORK_PER_STEP / 16 {
-            let Some(cursor) = self.sweep.0 else { break };
-            self.sweep.0 =
-                self.table
-                    .sweep(self.now, cursor, self.membership.is_unsettled(self.now));
-        }
     }
 }
 

@@ -140,6 +140,10 @@ pub struct Status {
     pub loans_lent: usize,
     /// Its loans since it started.
     pub loan_totals: LoanTotals,
+    /// The member that passes on this node's gossip, which may be itself. A small cluster has none.
+    pub relay: Option<String>,
+    /// The bytes of gossip and loans that it has sent to other regions since it started.
+    pub cross_region_bytes: u64,
 }
 
 impl Engine {
@@ -155,6 +159,7 @@ impl Engine {
             .agreement
             .proposed()
             .map_or(1, |roster| roster.seats.len());
+        let relay = (self.peers.relay()).and_then(|node| self.membership.census.member(node));
         Status {
             ready: self.is_ready(),
             degraded: self.degraded(now, &members, &table),
@@ -165,6 +170,8 @@ impl Engine {
             loans_borrowed,
             loans_lent,
             loan_totals: self.loan_totals,
+            relay: relay.map(|member| member.record.name.to_string()),
+            cross_region_bytes: self.cross_region_bytes,
         }
     }
 

@@ -145,8 +145,10 @@ impl Engine {
         let mut runs = vec![(self.peers.own, self.peers.incarnation)];
         let mut positions: HashMap<Run, u16> = HashMap::from_iter([(Run::OWN, 0)]);
         for (node, link) in self.peers.iter() {
-            positions.insert(link.run, runs.len() as u16);
-            runs.push((node, link.incarnation.unwrap_or(0)));
+            if let Some(incarnation) = link.incarnation.or(link.rumoured) {
+                positions.insert(link.run, runs.len() as u16);
+                runs.push((node, incarnation));
+            }
         }
         let (mut keys, mut bytes, mut next) = (Vec::new(), 0, Some(fetch.cursor));
         for _ in 0..STEPS_PER_PAGE {
@@ -197,12 +199,7 @@ impl Engine {
         let Some(mut running) = self.sync.running.take_if(awaited) else {
             return;
         };
-        let run_of = |&(node, incarnation): &(NodeId, u64)| {
-            self.peers
-                .get(node)
-                .filter(|link| link.incarnation == Some(incarnation))
-                .map(|link| link.run)
-        };
+        let run_of = |&(node, incarnation): &_| self.peers.run_of(node, incarnation, self.now);
         let runs: Vec<Option<Run>> = page.runs.iter().map(run_of).collect();
         // A whole view is as good as this node's own; only after a split are the two added.
         let gap = match running.job {

@@ -9,10 +9,20 @@ use crate::ids::{Name, NodeId, Run};
 use crate::loans::{Context, Desk, DeskId, lender_term};
 use crate::peers::Haste;
 use crate::table::{Bucket, Mark};
+use crate::time::Instant;
 use crate::wire::{Ask, Grant, Message, Report};
 
 /// Keys that run low are fetched this often at most, so that a burst of checks costs one review.
 const LOW_GAP: Duration = Duration::from_millis(1);
+
+/// The keys that the request path has marked as running low.
+#[derive(Default)]
+pub(super) struct LowKeys {
+    /// The shards still to fetch them from.
+    shards: Vec<u16>,
+    /// The table is not asked for more before this.
+    rested_at: Instant,
+}
 
 impl Engine {
     /// Runs `work` on a desk and its key, once the loans whose time is up have ended. `None` if
@@ -50,14 +60,25 @@ impl Engine {
         Some(self.desks.open(name, tag, self.now))
     }
 
+    pub(super) fn next_low_fetch(&self) -> Instant {
+        if !self.low.shards.is_empty() {
+            self.now
+        } else if self.table.has_marked(Mark::Low) {
+            self.low.rested_at
+        } else {
+            Instant::MAX
+        }
+    }
+
     pub(super) fn fetch_low_keys(&mut self) {
-        if self.low.0.is_empty() && self.low.1 <= self.now && self.table.has_marked(Mark::Low) {
-            self.table.take_marked_shards(Mark::Low, &mut self.low.0);
-            self.low.1 = self.now + LOW_GAP;
+        if self.low.shards.is_empty() && self.next_low_fetch() <= self.now {
+            self.table
+                .take_marked_shards(Mark::Low, &mut self.low.shards);
+            self.low.rested_at = self.now + LOW_GAP;
         }
         let mut names = Vec::new();
         while names.len() < WORK_PER_STEP
-            && let Some(shard) = self.low.0.pop()
+            && let Some(shard) = self.low.shards.pop()
         {
             self.table
                 .drain_marked(self.now, Mark::Low, shard, |bucket| {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::gauge::{Gauge, stamp};
+use super::journal::{Delivery, Heard};
 use super::parcels::{Inbound, Outbound};
 use super::{Haste, Transmit};
 use crate::ids::{NodeId, Run};
@@ -18,6 +19,8 @@ pub(crate) struct Link {
     pub(crate) run: Run,
     /// `None` until the peer is heard.
     pub(crate) incarnation: Option<u64>,
+    /// Until then, the incarnation that another peer's counters gave it.
+    pub(crate) rumoured: Option<u64>,
     /// When it was last heard, or else first known of.
     pub(crate) heard: Instant,
     pub(crate) hello: Option<Hello>,
@@ -41,6 +44,10 @@ pub(crate) struct Link {
     pub(super) reports: Vec<Report>,
     pub(super) outbound: Outbound,
     pub(super) inbound: Inbound,
+    /// Its cell has a relay, and so has this node's.
+    pub(super) has_relay: bool,
+    pub(super) delivery: Delivery,
+    pub(super) bulletins: Heard,
     /// When to ask for the parcels that are missing.
     pub(super) repair_at: Instant,
     pub(super) gauge: Gauge,
@@ -53,10 +60,11 @@ pub(super) fn fold(incarnation: u64) -> u32 {
 }
 
 impl Link {
-    pub(super) fn new(run: Run, first_parcel: u64, now: Instant) -> Self {
+    pub(super) fn new(run: Run, first_parcel: u64, delivery: Delivery, now: Instant) -> Self {
         Self {
             run,
             incarnation: None,
+            rumoured: None,
             heard: now,
             hello: None,
             suspect: false,
@@ -72,6 +80,9 @@ impl Link {
             reports: Vec::new(),
             outbound: Outbound::starting_at(first_parcel),
             inbound: Inbound::default(),
+            has_relay: false,
+            delivery,
+            bulletins: Heard::default(),
             repair_at: Instant::MAX,
             gauge: Gauge::default(),
             serial: 0,

@@ -1,17 +1,22 @@
 //! The links to all peers: batching, pacing and repairing what is sent over them.
 
+mod arrivals;
 mod gauge;
+mod journal;
 mod link;
 mod pacer;
 mod parcels;
+mod relay;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use journal::{Delivery, Journal};
 pub(crate) use link::Link;
 use link::{Ends, fold};
 use pacer::Pacer;
+use relay::Relays;
 
 use crate::ids::{NodeId, Run};
 use crate::settings::MAX_MEMBERS;
@@ -20,6 +25,8 @@ use crate::wire::{Contents, Header, Message, Parcel, Report};
 
 /// For how many drift windows a parcel is kept for a peer that has not acknowledged it.
 const PARCEL_LIFE: u32 = 4;
+/// About how many bytes of deltas make one parcel.
+pub(crate) const PARCEL_BYTES: usize = 32 << 10;
 
 /// A frame to send. It may be lost, repeated or reordered on the way.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,6 +73,10 @@ pub(crate) struct Peers {
     pub(crate) drift_window: Duration,
     pub(crate) pacer: Pacer,
     links: BTreeMap<NodeId, Link>,
+    journal: Journal,
+    relays: Relays,
+    /// How many peers no relay serves.
+    direct: usize,
     last_run: Run,
     /// Above every parcel number of a link that was dropped, in case the peer remembers it.
     first_parcel: u64,
@@ -83,6 +94,9 @@ impl Peers {
             drift_window,
             pacer: Pacer::new(drift_window),
             links: BTreeMap::new(),
+            journal: Journal::default(),
+            relays: Relays::default(),
+            direct: 0,
             last_run: Run::OWN,
             first_parcel: 0,
             now: Vec::new(),
@@ -121,10 +135,20 @@ impl Peers {
             && self.links.len() < 2 * MAX_MEMBERS;
         if new {
             self.last_run = self.last_run.next();
-            self.links
-                .insert(node, Link::new(self.last_run, self.first_parcel, now));
+            let delivery = Delivery::new(&self.journal);
+            let link = Link::new(self.last_run, self.first_parcel, delivery, now);
+            self.links.insert(node, link);
         }
         new
+    }
+
+    /// The run that another peer knows by `incarnation`, unless this node knows a different one.
+    /// It need not have been heard yet: a joining node gets its view before far peers answer.
+    pub(crate) fn run_of(&mut self, node: NodeId, incarnation: u64, now: Instant) -> Option<Run> {
+        self.add(node, now);
+        let link = self.links.get_mut(&node)?;
+        let known = (link.incarnation).unwrap_or_else(|| *link.rumoured.get_or_insert(incarnation));
+        (known == incarnation).then_some(link.run)
     }
 
     pub(crate) fn remove(&mut self, node: NodeId) {
@@ -144,9 +168,8 @@ impl Peers {
     pub(crate) fn receive(&mut self, header: &Header, now: Instant) -> Option<Receipt> {
         let window = self.drift_window;
         if let Some(link) = self.links.get(&header.from)
-            && let Some(known) = link
-                .incarnation
-                .filter(|&known| known != header.incarnation)
+            && let Some(known) =
+                (link.incarnation.or(link.rumoured)).filter(|&known| known != header.incarnation)
         {
             // A later run has a higher incarnation, unless its wall clock was set back.
             if header.incarnation < known && link.is_up(now, window) {
@@ -249,7 +272,7 @@ impl Peers {
     }
 
     /// Sends `contents` to every peer until it arrives.
-    pub(crate) fn broadcast(&mut self, contents: &Contents, now: Instant) {
+    pub(crate) fn broadcast(&mut self, contents: &Contents<'_>, now: Instant) {
         let bytes: Arc<[u8]> = contents.encode().into();
         for link in self
             .links
@@ -267,8 +290,9 @@ impl Peers {
         self.round_wanted = true;
     }
 
-    /// Gives up on the parcels that have waited too long.
-    pub(crate) fn drop_stale_parcels(&mut self, now: Instant) {
+    /// Gives up on the parcels and relays that have taken too long. Call it on each heartbeat.
+    pub(crate) fn tidy(&mut self, now: Instant) {
+        self.tidy_journal(now);
         for link in self.links.values_mut() {
             link.outbound
                 .drop_older_than(now.before(self.drift_window * PARCEL_LIFE));
@@ -276,10 +300,11 @@ impl Peers {
     }
 
     pub(crate) fn next_wake(&self) -> Instant {
+        let timers = self.repair_at.min(self.relays.next_wake());
         match (self.now.is_empty(), self.round_wanted) {
             (false, _) => Instant::ZERO,
-            (true, true) => self.repair_at.min(self.pacer.next_round()),
-            (true, false) => self.repair_at,
+            (true, true) => timers.min(self.pacer.next_round()),
+            (true, false) => timers,
         }
     }
 
@@ -294,7 +319,9 @@ impl Peers {
             peer: self.own,
             drift_window: self.drift_window,
         };
-        if self.round_wanted && (round || self.pacer.next_round() <= now) {
+        let round = self.round_wanted && (round || self.pacer.next_round() <= now);
+        self.post_batches(round, now);
+        if round {
             self.round_wanted = false;
             self.now.clear();
             self.pacer.sent_round(now);

@@ -7,6 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::arrivals::Arrivals;
 use crate::time::Instant;
 use crate::wire::{Millis, Parcel};
 
@@ -157,9 +158,9 @@ impl Outbound {
 
 #[derive(Default)]
 pub(super) struct Inbound {
-    /// Every parcel below this has arrived or is lost for good. `None` before the first frame.
-    next: Option<u64>,
-    beyond: BTreeSet<u64>,
+    numbers: Arrivals,
+    /// A frame has come, and told where the numbers begin.
+    started: bool,
     /// Every parcel below this was sent.
     sent: u64,
     unacknowledged_bytes: usize,
@@ -171,7 +172,7 @@ impl Inbound {
     /// What to acknowledge.
     pub(super) fn acknowledge(&mut self) -> u64 {
         self.unacknowledged_bytes = 0;
-        self.next.unwrap_or(0)
+        self.numbers.next()
     }
 
     pub(super) fn owes_ack(&self) -> bool {
@@ -180,39 +181,23 @@ impl Inbound {
 
     /// Learns which parcels the sender keeps, and says whether any that is missing is gone.
     pub(super) fn learn_span(&mut self, first: u64, count: u32, now: Instant) -> bool {
-        if self.next.is_none() {
+        let started = std::mem::replace(&mut self.started, true);
+        if !started {
             self.complete_at = now;
         }
         self.sent = self.sent.max(first + u64::from(count));
-        let gone = *self.next.get_or_insert(first) < first;
-        if gone {
-            self.beyond = self.beyond.split_off(&first);
-            self.close_up(first);
-        }
-        gone
+        self.numbers.skip_to(first) && started
     }
 
     /// Says whether the parcel is new.
     pub(super) fn receive(&mut self, number: u64, bytes: usize) -> bool {
-        let next = self.next.unwrap_or(number);
         self.unacknowledged_bytes += bytes;
-        if number == next {
-            self.close_up(next + 1);
-            return true;
-        }
-        number > next && self.beyond.insert(number)
-    }
-
-    fn close_up(&mut self, mut next: u64) {
-        while self.beyond.remove(&next) {
-            next += 1;
-        }
-        self.next = Some(next);
+        self.numbers.insert(number)
     }
 
     /// Notes the time if nothing is missing, and says whether that is so.
     pub(super) fn check_complete(&mut self, now: Instant) -> bool {
-        let complete = self.next.is_none_or(|next| next >= self.sent);
+        let complete = self.numbers.next() >= self.sent;
         if complete {
             self.complete_at = now;
         }
@@ -225,9 +210,8 @@ impl Inbound {
     }
 
     pub(super) fn missing(&self) -> Vec<u64> {
-        let numbers = self.next.unwrap_or(self.sent)..self.sent;
-        numbers
-            .filter(|number| !self.beyond.contains(number))
+        (self.numbers.next()..self.sent)
+            .filter(|&number| self.numbers.lacks(number))
             .take(MOST_ASKED)
             .collect()
     }

@@ -32,7 +32,7 @@ impl Bucket<'_> {
 
     /// Adds what is unsent to this run's slot, and returns the delta that tells the others,
     /// unless refill has covered it. `epoch` must be larger than any that this key had before.
-    pub(crate) fn publish(&mut self, epoch: u32) -> Option<Delta> {
+    pub(crate) fn publish(&mut self, epoch: u32) -> Option<Delta<'_>> {
         let algorithm = self.quota.algorithm();
         if algorithm == Algorithm::FixedWindow {
             self.drop_unsent_of_past_window();
@@ -70,7 +70,7 @@ impl Bucket<'_> {
             heard: Instant::MAX,
         });
         Some(Delta {
-            key: self.entry.key.clone(),
+            key: &self.entry.key,
             era: self.era(),
             totals,
             fresh: unsent,
@@ -100,7 +100,7 @@ impl Bucket<'_> {
     }
 
     /// Merges another run's delta, and counts what it adds.
-    pub(crate) fn merge(&mut self, delta: &Delta, arrival: Arrival) {
+    pub(crate) fn merge(&mut self, delta: &Delta<'_>, arrival: Arrival) {
         let same_era = delta.era == self.era();
         if !same_era && self.quota.algorithm() != Algorithm::FixedWindow {
             return;

@@ -55,16 +55,56 @@ fn as_bytes<S: serde::Serializer>(bytes: &&[u8], to: S) -> Result<S::Ok, S::Erro
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Contents {
-    Deltas(Vec<(PolicyTag, Vec<Delta>)>),
+pub(crate) enum Contents<'a> {
+    Bulletins(Hop, #[serde(borrow)] Vec<Bulletin<'a>>),
     Reports(Vec<Report>),
     Reset(PolicyTag, CompactString),
 }
 
-/// The sender's slot of one key's G-counter, and what the receiver needs to place the news in time.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Delta {
-    pub(crate) key: CompactString,
+/// The step that bulletins have just made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Hop {
+    /// From their origin to a peer, for that peer alone.
+    Direct,
+    /// From their origin to its relay.
+    Up,
+    /// From that relay to another.
+    Across,
+    /// From a relay to its cell.
+    Down,
+}
+
+/// What one run has to tell every peer of one policy's keys.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Bulletin<'a> {
+    pub(crate) origin: NodeId,
+    /// The origin's, folded.
+    pub(crate) incarnation: u32,
+    /// Counts the run's bulletins.
+    pub(crate) number: u64,
+    /// How old it was when its parcel was written.
+    pub(crate) age: Millis,
+    pub(crate) policy: PolicyTag,
+    /// Encoded [`Delta`]s, one after another.
+    #[serde(serialize_with = "as_bytes")]
+    pub(crate) deltas: &'a [u8],
+}
+
+/// How far the bulletins of two nodes have got with each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Progress {
+    /// None of the sender's below this number is still to come.
+    pub(crate) floor: u64,
+    /// All of the receiver's below this number have arrived.
+    pub(crate) heard: u64,
+    /// One more than the newest of the receiver's that a relay delivered in time.
+    pub(crate) relayed: u64,
+}
+
+/// The origin's slot of one key's G-counter, and what the receiver needs to place the news in time.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Delta<'a> {
+    pub(crate) key: &'a str,
     pub(crate) era: u64,
     pub(crate) totals: Totals,
     /// How much was spent (or, if negative, refunded) since the sender's last delta.
@@ -121,6 +161,7 @@ pub(crate) struct Hello {
     pub(crate) wants_census: bool,
     /// Of the receiver's frames, in 256ths.
     pub(crate) loss: u8,
+    pub(crate) bulletins: Progress,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use crate::amount::{Amount, Part};
 use crate::table::Slice;
 
 /// The version of the protocol that this build speaks.
-pub const WIRE_VERSION: u8 = 1;
+pub const WIRE_VERSION: u8 = 2;
 
 /// The largest frame, in bytes.
 pub const MAX_FRAME: usize = 1 << 20;
@@ -81,17 +81,40 @@ impl<'a> Frame<'a> {
     }
 }
 
-impl Contents {
+impl<'a> Contents<'a> {
     pub(crate) fn encode(&self) -> Vec<u8> {
         encode_into(self, Vec::with_capacity(128))
     }
 
-    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, WireError> {
+    pub(crate) fn decode(bytes: &'a [u8]) -> Result<Self, WireError> {
         let contents = decode(bytes)?;
-        if let Self::Reports(reports) = &contents {
-            in_range(reports.iter().all(Report::is_in_range))?;
-        }
+        in_range(match &contents {
+            Self::Bulletins(_, bulletins) => bulletins.iter().all(Bulletin::is_in_range),
+            Self::Reports(reports) => reports.iter().all(Report::is_in_range),
+            Self::Reset(..) => true,
+        })?;
         Ok(contents)
+    }
+}
+
+impl Bulletin<'_> {
+    /// A relay must be able to fit it in a frame.
+    fn is_in_range(&self) -> bool {
+        self.number < u64::MAX / 2 && self.deltas.len() <= 2 * crate::peers::PARCEL_BYTES
+    }
+}
+
+impl<'a> Delta<'a> {
+    pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
+        *bytes = encode_into(self, std::mem::take(bytes));
+    }
+
+    /// Takes the first delta off `bytes`.
+    pub(crate) fn take_from(bytes: &mut &'a [u8]) -> Result<Self, WireError> {
+        let (delta, read) = bincode::serde::borrow_decode_from_slice(bytes, config())
+            .map_err(|error| WireError::Malformed(error.to_string()))?;
+        *bytes = &bytes[read..];
+        Ok(delta)
     }
 }
 
@@ -134,7 +157,7 @@ impl Message {
             }
             Self::Renew { report, .. } => report.is_in_range(),
             Self::Grant(grant) => is_slice(grant.slice) && is_part(grant.spare_rate),
-            Self::Hello(hello) => hello.vote.epoch < u64::MAX / 2,
+            Self::Hello(hello) => hello.vote.epoch.max(hello.bulletins.floor) < u64::MAX / 2,
             Self::Census(news) => news
                 .records
                 .iter()

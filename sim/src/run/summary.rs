@@ -69,6 +69,8 @@ pub struct Chatter {
     pub messages_per_node_second: f64,
     /// The limiter's bytes that a node sends in a second.
     pub bytes_per_node_second: f64,
+    /// The part of those bytes that goes to another region.
+    pub cross_region_bytes_per_node_second: f64,
 }
 
 impl Summary {
@@ -147,6 +149,7 @@ impl Summary {
                 bytes_per_request: bytes / requests,
                 messages_per_node_second: messages / node_seconds,
                 bytes_per_node_second: bytes / node_seconds,
+                cross_region_bytes_per_node_second: sent.cross_region.bytes as f64 / node_seconds,
             },
             series,
         }
@@ -232,6 +235,13 @@ impl Summary {
             chatter.messages_per_node_second,
             chatter.bytes_per_node_second,
         )?;
+        if chatter.sent.cross_region.bytes > 0 {
+            writeln!(
+                f,
+                "          {:.0} of those bytes a node-second go to another region",
+                chatter.cross_region_bytes_per_node_second
+            )?;
+        }
         for (client, label) in measures.refused_most.iter().zip(["refused", "", ""]) {
             let requests = client.requests;
             writeln!(

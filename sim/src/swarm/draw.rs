@@ -112,7 +112,11 @@ impl Draw {
             forget_after: self.chance(0.1).then_some(Span(failover * 2)),
             ..ClusterSettings::default()
         };
-        let nodes: usize = self.pick(&[2, 2, 3, 3, 3, 4, 4, 5, 5, 6, 7, 9]);
+        // One seed in ten draws a fleet that is large enough for relays.
+        let nodes: usize = match self.scenario.seed % 10 {
+            2 => self.pick(&[12, 13, 14, 16]),
+            _ => self.pick(&[2, 2, 3, 3, 3, 4, 4, 5, 5, 6, 7, 9]),
+        };
         let names = &["us", "eu", "ap"][..self.rng.random_range(1..=nodes.min(3))];
         for (index, name) in names.iter().enumerate() {
             let nodes = (nodes - index).div_ceil(names.len());

@@ -116,6 +116,8 @@ fn large(table: &mut Table<'_>) -> Built {
             Goal::Overshoot(10.0),
             Goal::Shortfall(0.5),
             Goal::Waits(None),
+            Goal::NodeMessages,
+            Goal::CrossRegionBytes,
         ];
         table.add_both(&format!("large overload {name}"), with(traffic), &goals);
     }
@@ -135,6 +137,7 @@ fn large(table: &mut Table<'_>) -> Built {
             let goals: Vec<_> = [Some(Goal::Shortfall(0.1)), far_waits.clone(), chatter]
                 .into_iter()
                 .flatten()
+                .chain([Goal::NodeMessages, Goal::CrossRegionBytes])
                 .collect();
             table.add(&format!("large steady {name}"), scenario, &goals);
         }

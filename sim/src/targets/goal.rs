@@ -63,6 +63,8 @@ pub(super) enum Goal {
     BytesPerRequest(f64),
     /// The messages of a node, as a multiple of those in another scenario.
     ChatterOver(Box<Scenario>, &'static str, f64),
+    NodeMessages,
+    CrossRegionBytes,
     Heartbeats,
 }
 
@@ -148,6 +150,18 @@ impl Goal {
                     "×",
                 )
             }
+            Self::NodeMessages => (
+                "messages a node-second",
+                chatter.messages_per_node_second,
+                None,
+                "",
+            ),
+            Self::CrossRegionBytes => (
+                "cross-region bytes a node-second",
+                chatter.cross_region_bytes_per_node_second.round(),
+                None,
+                "",
+            ),
             Self::Heartbeats => {
                 let messages = chatter.sent.membership.messages + chatter.sent.limiter.messages;
                 (
