@@ -99,10 +99,9 @@ impl<'a> Charge<'a> {
     }
 
     fn peek(&self) -> Decision {
-        Decision {
-            shadow: self.shadow,
-            ..self.limiter.peek_n(self.key, self.cost)
-        }
+        let mut decision = self.limiter.peek_n(self.key, self.cost);
+        decision.shadow = self.shadow;
+        decision
     }
 }
 
@@ -151,8 +150,9 @@ impl Node {
                 held: None,
             });
         };
-        let any_shadow = charges.iter().any(|charge| charge.shadow);
-        if !any_shadow && table.try_admit_all(&SystemClock, charges.iter().map(Charge::plain), keep)
+        let is_plain = |charge: &Charge| !charge.shadow && !charge.reserve;
+        if charges.iter().all(is_plain)
+            && table.try_admit_all(&SystemClock, charges.iter().map(Charge::plain), keep)
         {
             return Some(decisions);
         }

@@ -2,6 +2,7 @@
 
 use std::{fmt, ops::Deref, sync::Arc, time::Duration};
 
+use compact_str::CompactString;
 use driftgate_crdt::{Algorithm, Claim, PolicyId, Refusal, Table, Verdict};
 use smallvec::SmallVec;
 
@@ -139,10 +140,22 @@ impl fmt::Debug for Decision {
 pub(crate) struct Held {
     pub(crate) table: Arc<Table>,
     pub(crate) policy: PolicyId,
-    pub(crate) key: Box<str>,
+    pub(crate) key: CompactString,
     pub(crate) claim: Claim,
     /// What a reservation is settled at. A permit comes back whole regardless.
     pub(crate) cost: u64,
+}
+
+impl Drop for Decision {
+    /// Keeps the work out of line, so that dropping a plain decision compiles to nothing.
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn end(_: Box<Held>) {}
+        if let Some(held) = self.held.take() {
+            end(held);
+        }
+    }
 }
 
 impl Drop for Held {

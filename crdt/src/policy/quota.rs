@@ -26,6 +26,10 @@ pub struct Quota {
     pub(crate) token: Grains,
     /// The burst.
     pub(crate) full: Grains,
+    /// Half of it. With less left, every spend is gossiped at once.
+    pub(crate) half: Grains,
+    /// So are this many tokens.
+    pub(crate) batch: u64,
     /// The room in one [`Part`] of burst + overshoot.
     part_room: Grains,
     /// How much of that can be empty before a holder borrows.
@@ -35,6 +39,9 @@ pub struct Quota {
     /// The grains that one [`Part`] of the rate refills in a nanosecond; zero unless a bucket.
     part_flow: u64,
     pub(crate) scale: Scale,
+    /// The largest cost that takes the short way: none, unless it is a token bucket that the
+    /// coarse clock serves.
+    pub(crate) most_plain: u64,
     /// The limit is so fast that a step of the coarse clock would show.
     pub(crate) needs_fine_clock: bool,
     /// It is a bucket with next to no overshoot that can have several holders.
@@ -123,9 +130,18 @@ impl Quota {
             Algorithm::FixedWindow | Algorithm::SlidingWindow => limit.period,
             _ => scale.refill_time(scale.grains(burst)),
         };
+        // A leaky bucket's delays would show the steps, too.
+        let needs_fine_clock = cycle < COARSE_STEP * 40 || algorithm == Algorithm::LeakyBucket;
+        let is_plain = algorithm == Algorithm::TokenBucket && !needs_fine_clock;
         Ok(Self {
             token: scale.grains(1),
             full: scale.grains(burst),
+            half: Grains(scale.grains(burst).0 / 2),
+            batch: match algorithm {
+                // It remembers when each token was spent, so its spends are not batched.
+                Algorithm::SlidingWindow => 0,
+                _ => burst / 16 + 1,
+            },
             part_room: Grains(room / i128::from(PARTS)),
             part_quiet: Grains(quiet / i128::from(PARTS) + 1),
             grain,
@@ -135,8 +151,8 @@ impl Quota {
                 0
             },
             scale,
-            // A leaky bucket's delays would show the steps, too.
-            needs_fine_clock: cycle < COARSE_STEP * 40 || algorithm == Algorithm::LeakyBucket,
+            most_plain: if is_plain { burst } else { 0 },
+            needs_fine_clock,
             has_no_slack: algorithm.is_bucket() && overshoot.0 < PARTS / 16 && burst >= 2,
             overshoot,
             max_wait: policy.max_wait.0,

@@ -11,7 +11,7 @@ use super::entry::{Entry, Mark, Tick};
 use crate::amount::{Grains, Part};
 use crate::policy::{Algorithm, Quota};
 use crate::time::{COARSE_STEP, Instant, nanos};
-use crate::verdict::{MOMENT, Refusal, Verdict};
+use crate::verdict::{Charge, MOMENT, Refusal, Verdict};
 
 /// A key with this many strikes is being hammered, and its checks do not queue.
 const HAMMERED: u8 = 4;
@@ -173,9 +173,11 @@ impl Bucket<'_> {
         deficit <= self.quota.full + self.quota.refill(Part::WHOLE, nanos(COARSE_STEP))
     }
 
-    /// Admits a request. `claim` makes it a permit or a reservation.
+    /// Admits a request. If it is a permit or a reservation, its claim is `id`.
     #[inline(always)]
-    pub(super) fn admit(&mut self, cost: u64, claim: Option<NonZeroU64>) -> Verdict {
+    pub(super) fn admit(&mut self, charge: &Charge<'_>, id: NonZeroU64) -> Verdict {
+        let claims = charge.reserve || self.quota.algorithm() == Algorithm::Concurrency;
+        let (cost, claim) = (charge.cost, claims.then_some(id));
         // Waiters are admitted in a rush when a loan comes, which says nothing of the client.
         if self.entry.strikes > 0 && self.pool().is_none_or(|pool| pool.waiting == 0) {
             self.entry.strikes -= 1;
@@ -254,10 +256,7 @@ impl Bucket<'_> {
             entry.marks |= Mark::Unsent.bit();
             entry.unsent_since = Tick::of(self.now);
         }
-        let fast = entry.unsent.unsigned_abs() > self.quota.scale.burst / 16;
-        // A sliding window remembers when each token was spent, so its spends are not batched.
-        let timed = self.quota.algorithm() == Algorithm::SlidingWindow;
-        if fast || timed || view_deficit + view_deficit > self.quota.full {
+        if entry.unsent.unsigned_abs() >= self.quota.batch || view_deficit > self.quota.half {
             entry.marks |= Mark::News.bit();
         }
     }

@@ -14,6 +14,9 @@ use crate::ids::PolicyId;
 use crate::policy::Tier;
 use crate::time::Instant;
 
+/// A key of up to this many bytes is hashed and compared without a call or a loop.
+pub(super) const SHORT_KEY: usize = 16;
+
 /// A key's state. Each level is stored as the position, on a line along which refill moves, at
 /// which it will be full: so time passing writes nothing, and a stale reading gains nothing.
 ///
@@ -78,20 +81,27 @@ impl Entry {
         }
     }
 
-    /// Compares keys of the usual lengths in two overlapping loads, without a call.
+    /// Compares keys of the usual lengths in two overlapping loads.
     #[inline(always)]
     pub(super) fn is(&self, policy: PolicyId, key: &str) -> bool {
         #[inline(always)]
-        fn ends<const N: usize>(text: &[u8]) -> Option<(&[u8; N], &[u8; N])> {
-            text.first_chunk().zip(text.last_chunk())
+        fn ends_match<const N: usize>(own: &[u8], key: &[u8]) -> bool {
+            let last = key.len() - N;
+            (own[..N] == key[..N]) & (own[last..][..N] == key[last..][..N])
+        }
+        if key.len() <= SHORT_KEY && self.key.is_heap_allocated() {
+            return false;
         }
         let (own, key) = (self.key.as_bytes(), key.as_bytes());
         self.policy == policy
             && own.len() == key.len()
             && match key.len() {
-                4..8 => ends::<4>(own) == ends(key),
-                8..=16 => ends::<8>(own) == ends(key),
-                17..=32 => ends::<16>(own) == ends(key),
+                8..=SHORT_KEY => ends_match::<8>(own, key),
+                4..8 => ends_match::<4>(own, key),
+                2..4 => ends_match::<2>(own, key),
+                0..2 => own.first() == key.first(),
+                17..=32 => ends_match::<16>(own, key),
+                33..=64 => ends_match::<32>(own, key),
                 _ => own == key,
             }
     }
@@ -184,5 +194,27 @@ impl Tick {
     #[inline]
     pub(super) fn age_nanos(self, now: Instant) -> u64 {
         u64::from(Self::of(now).0.wrapping_sub(self.0)) << Self::SHIFT
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_of_any_length_differs_from_one_with_any_other_byte_length_or_policy() {
+        for len in 0..80 {
+            let key = "k".repeat(len);
+            let entry = Entry::new(PolicyId(1), &key, Tier::USUAL, Part::ZERO, Instant::ZERO);
+            assert!(entry.is(PolicyId(1), &key) && !entry.is(PolicyId(0), &key));
+            assert!(
+                (0..80).all(|other| entry.is(PolicyId(1), &"k".repeat(other)) == (other == len))
+            );
+            for at in 0..len {
+                let mut other = key.clone();
+                other.replace_range(at..=at, "x");
+                assert!(!entry.is(PolicyId(1), &other), "{other}");
+            }
+        }
     }
 }

@@ -8,8 +8,8 @@ use super::slab::Place;
 const EMPTY: u32 = 0;
 /// A removed slot that a probe must pass over.
 const VACATED: u32 = 1;
-/// What is added to a place to tell it from those two.
-const FIRST: u32 = 2;
+/// Set in every other slot.
+const TAKEN: u32 = 1 << 31;
 
 /// Below this many slots, short probes are worth more than the memory.
 const SMALL: usize = 1024;
@@ -56,13 +56,13 @@ impl Index {
     /// The first slot of `hash` whose place is the `wanted` one, and that place.
     #[inline(always)]
     fn probe(&self, hash: u64, wanted: impl Fn(Place) -> bool) -> Option<(usize, Place)> {
-        let (mask, mut at) = (self.mask(), hash as u32);
+        let (mask, mut at) = (self.mask(), mixed(hash));
         let tag = at & !mask;
         loop {
             at &= mask;
             let slot = self.slots[at as usize];
-            if (FIRST..=mask).contains(&(slot ^ tag)) && wanted((slot ^ tag) - FIRST) {
-                return Some((at as usize, (slot ^ tag) - FIRST));
+            if slot ^ tag <= mask && wanted(slot ^ tag) {
+                return Some((at as usize, slot ^ tag));
             }
             if slot == EMPTY {
                 return None;
@@ -85,13 +85,13 @@ impl Index {
     #[inline]
     pub(super) fn insert(&mut self, hash: u64, place: Place) {
         let mask = self.mask();
-        let mut at = hash as u32 & mask;
+        let mut at = mixed(hash) & mask;
         while self.slots[at as usize] > VACATED {
             at = (at + 1) & mask;
         }
         let slot = &mut self.slots[at as usize];
         self.spare -= usize::from(*slot == EMPTY);
-        *slot = (hash as u32 & !mask) | (place + FIRST);
+        *slot = (mixed(hash) & !mask) | place;
     }
 
     pub(super) fn remove(&mut self, hash: u64, place: Place) {
@@ -103,15 +103,22 @@ impl Index {
     /// Follows an entry that has moved.
     pub(super) fn repoint(&mut self, hash: u64, from: Place, to: Place) {
         if let Some((at, _)) = self.probe(hash, |other| other == from) {
-            self.slots[at] = (hash as u32 & !self.mask()) | (to + FIRST);
+            self.slots[at] = (mixed(hash) & !self.mask()) | to;
         }
     }
+}
+
+/// Linear probing needs a better hash than choosing a shard does. This round of it is worked out
+/// while the shard's lock is being taken.
+#[inline(always)]
+fn mixed(hash: u64) -> u32 {
+    (hash.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32 | TAKEN
 }
 
 /// How many of `size` slots may be other than empty.
 fn capacity(size: usize) -> usize {
     if size < SMALL {
-        size / 2
+        size / 4
     } else {
         size / 10 * 7
     }

@@ -16,7 +16,7 @@ const NAP: Duration = Duration::from_micros(20);
 /// How often long work steps aside for waiters before it goes on regardless.
 const MOST_COURTESIES: usize = 4;
 
-#[repr(C, align(64))]
+#[repr(C, align(128))]
 pub(super) struct Lock<T> {
     mutex: SpinMutex<T>,
     waiters: AtomicU32,

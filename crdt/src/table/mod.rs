@@ -32,6 +32,7 @@ use smallvec::SmallVec;
 pub(crate) use access::Cursor;
 pub(crate) use bucket::{Assessment, Bucket, Turn};
 pub(crate) use entry::Mark;
+use entry::SHORT_KEY;
 pub(crate) use hand::Slice;
 use lock::{Guard, Lock};
 pub use report::{KeyReport, PolicyCounts, RefusedKey, SavedKey, TableStats};
@@ -138,10 +139,10 @@ impl Table {
             .copied()
     }
 
-    /// The index hashes with the low bits and the top seven, so the shard takes others.
+    /// The middle bits of a folded product are the best mixed.
     #[inline(always)]
     fn shard_of(&self, hash: u64) -> usize {
-        (hash >> 40) as usize & (self.shards.len() - 1)
+        (hash >> 24) as usize & (self.shards.len() - 1)
     }
 
     #[inline(always)]
@@ -168,16 +169,24 @@ impl Table {
         key: &str,
         cost: u64,
     ) -> Option<Verdict> {
-        // In this order the processor works the hash out while it reads the clock.
-        let hash = self.common.hash(policy, key);
-        let now = clock.coarse();
-        let mut shard = self.lock(self.shard_of(hash), now);
-        let place = shard.find(hash, policy, key);
-        if let Some(verdict) =
-            place.and_then(|place| shard.check_plain(&self.common, policy, place, cost))
-        {
-            return Some(verdict);
+        // Only what is nearly always enough is inlined. It makes no call that much has to outlive.
+        let mut held = None;
+        if key.len() <= SHORT_KEY {
+            // In this order the processor works the hash out while it reads the clock.
+            let hash = self.common.hash(policy, key);
+            let now = clock.coarse();
+            if let Some(mut shard) = self.shards[self.shard_of(hash)].try_lock() {
+                shard.advance(now);
+                let place = shard.find_short(hash, policy, key);
+                if let Some(place) = place
+                    && let Some(verdict) = shard.check_plain(&self.common, policy, place, cost)
+                {
+                    return Some(verdict);
+                }
+                held = Some((shard, place));
+            }
         }
+        std::hint::cold_path();
         let charge = Charge {
             policy,
             key,
@@ -185,45 +194,47 @@ impl Table {
             reserve: false,
         };
         // Unwrapped and wrapped again, so that only this way's verdict has to pass through memory.
-        let verdict = self.check_any(shard, clock, hash, place, &charge)?;
+        let verdict = self.check_any(held, clock, &charge)?;
         Some(verdict)
     }
 
-    /// The rest of [`Self::try_check`]: new keys, and keys that are not plain.
+    /// The rest of [`Self::try_check`]: keys that are new, long or not plain, and busy shards.
+    /// `held` is the key's shard if that is locked already, and its place if that is known.
     #[inline(never)]
     fn check_any(
         &self,
-        mut shard: Guard<'_, Shard>,
+        held: Option<(Guard<'_, Shard>, Option<Place>)>,
         clock: &impl Clock,
-        hash: u64,
-        place: Option<Place>,
-        &Charge {
-            policy, key, cost, ..
-        }: &Charge<'_>,
+        charge: &Charge<'_>,
     ) -> Option<Verdict> {
-        match place.or_else(|| shard.insert(&self.common, hash, policy, key)) {
-            Some(place) => shard.check(&self.common, clock, place, cost),
-            None => Some(shard.outright(policy, key)),
+        let (common, &Charge { policy, key, .. }) = (&self.common, charge);
+        let shard = match held {
+            Some((mut shard, Some(place))) => return shard.check(common, clock, place, charge),
+            held => held.map(|(shard, _)| shard),
+        };
+        let hash = common.hash(policy, key);
+        let mut shard = shard.unwrap_or_else(|| self.lock(self.shard_of(hash), clock.coarse()));
+        let Some(place) = shard.place(common, hash, policy, key) else {
+            return Some(shard.outright(policy, key));
+        };
+        if !charge.reserve
+            && let Some(verdict) = shard.check_plain(common, policy, place, charge.cost)
+        {
+            return Some(verdict);
         }
+        shard.check(common, clock, place, charge)
     }
 
     /// Like [`try_check`](Self::try_check) for a request under several limits, which is charged
     /// to all of them or to none.
     #[inline]
     pub fn try_check_all(&self, clock: &impl Clock, charges: &[Charge<'_>]) -> Option<Verdicts> {
-        match *charges {
-            [
-                Charge {
-                    policy,
-                    key,
-                    cost,
-                    reserve: false,
-                },
-            ] => self
-                .try_check(clock, policy, key, cost)
-                .map(|verdict| smallvec::smallvec![verdict]),
-            _ => self.attempt(clock, charges, Turn::Arriving, IfShort::Wait),
-        }
+        let verdict = match charges {
+            [only] if !only.reserve => self.try_check(clock, only.policy, only.key, only.cost),
+            [only] if only.cost > 0 => self.check_any(None, clock, only),
+            _ => return self.attempt(clock, charges, Turn::Arriving, IfShort::Wait),
+        };
+        verdict.map(|verdict| smallvec::smallvec![verdict])
     }
 
     /// Holds every lock at once, so that all limits are charged at one instant.

@@ -53,10 +53,11 @@ impl Table {
         let mut shard = self.shards[self.shard_of(hash)].try_lock()?;
         shard.advance(now);
         let place = shard.find(hash, policy, key)?;
-        let (mut bucket, view, hand) = shard.weigh(policy, place, cost)?;
-        if reserve || view.deficit > bucket.quota.full || bucket.is_short(hand) {
+        let (mut bucket, view) = shard.weigh(policy, place, cost)?;
+        if reserve || view.deficit > bucket.quota.full {
             return None;
         }
+        let hand = bucket.take_from_hand(cost)?;
         self.admit_last(now, charges, each)?;
         let (verdict, raised) = bucket.admit_plain(cost, view, hand);
         shard.note_admission(&self.common, policy, place, raised);
@@ -75,40 +76,28 @@ impl Shard {
         place: Place,
         cost: u64,
     ) -> Option<Verdict> {
-        let (mut bucket, view, hand) = self.weigh(policy, place, cost)?;
-        let short = bucket.is_short(hand);
+        let (mut bucket, view) = self.weigh(policy, place, cost)?;
         if view.deficit > bucket.quota.full {
             let deficit = view.deficit - bucket.quota.cost(cost);
-            let verdict = bucket.refuse_plain(cost, deficit, short)?;
+            let verdict = bucket.refuse_plain(cost, deficit)?;
             let refusals = bucket.entry.refusals;
             self.stats.count(policy, false);
             self.stats.note_refusal(place, refusals, &self.slab);
             return Some(verdict);
         }
-        if short {
-            return None;
-        }
+        let hand = bucket.take_from_hand(cost)?;
         let (verdict, raised) = bucket.admit_plain(cost, view, hand);
         self.note_admission(common, policy, place, raised);
         Some(verdict)
     }
 
-    /// If the key is plain, its bucket, and its view and hand as they would be with `cost` taken.
+    /// If the key is plain, its bucket, and its view as it would be with `cost` taken.
     #[inline(always)]
-    fn weigh(
-        &mut self,
-        policy: PolicyId,
-        place: Place,
-        cost: u64,
-    ) -> Option<(Bucket<'_>, Raised, Raised)> {
+    fn weigh(&mut self, policy: PolicyId, place: Place, cost: u64) -> Option<(Bucket<'_>, Raised)> {
         let entry = self.slab.get_mut(place);
         // Not by the entry's policy: this way the quota is fetched while the entry is.
         let quota = self.terms.rule(policy)?.policy.tier(entry.tier);
-        if entry.more.is_some()
-            || quota.algorithm() != Algorithm::TokenBucket
-            || quota.needs_fine_clock
-            || !(1..=quota.scale.burst).contains(&cost)
-        {
+        if entry.more.is_some() || !(1..=quota.most_plain).contains(&cost) {
             return None;
         }
         let bucket = Bucket {
@@ -119,10 +108,8 @@ impl Shard {
             clustered: self.terms.clustered,
             drift_window: &self.terms.drift_window,
         };
-        let grains = quota.cost(cost);
-        let view = bucket.raised(bucket.entry.view, Part::WHOLE, grains);
-        let hand = bucket.raised(bucket.entry.hand, bucket.entry.share, grains);
-        Some((bucket, view, hand))
+        let view = bucket.raised(bucket.entry.view, Part::WHOLE, cost);
+        Some((bucket, view))
     }
 
     #[inline(always)]
@@ -143,12 +130,12 @@ struct Raised {
 
 impl Bucket<'_> {
     #[inline(always)]
-    fn raised(&self, full_at: Grains, rate: Part, cost: Grains) -> Raised {
+    fn raised(&self, full_at: Grains, rate: Part, cost: u64) -> Raised {
         let line = self.line(rate, self.now);
-        let full_at = full_at.max(line) + cost;
+        let deficit = (full_at - line).max(Grains::ZERO) + self.quota.cost(cost);
         Raised {
-            full_at,
-            deficit: full_at - line,
+            full_at: line + deficit,
+            deficit,
         }
     }
 
@@ -161,25 +148,36 @@ impl Bucket<'_> {
         }
     }
 
+    /// Where the hand would be full with `cost` taken, and whether it would be low; `None` if it
+    /// is short.
     #[inline(always)]
-    fn is_short(&self, hand: Raised) -> bool {
-        hand.deficit > self.quota.room(self.entry.share)
+    fn take_from_hand(&self, cost: u64) -> Option<(Grains, bool)> {
+        let share = self.entry.share;
+        let hand = self.raised(self.entry.hand, share, cost);
+        if hand.deficit <= self.quota.quiet_deficit(share) {
+            return Some((hand.full_at, false));
+        }
+        (hand.deficit <= self.quota.room(share)).then(|| (hand.full_at, self.is_low(hand.deficit)))
     }
 
     /// The verdict, and the marks that are new.
     #[inline(always)]
-    fn admit_plain(&mut self, cost: u64, view: Raised, hand: Raised) -> (Verdict, u8) {
+    fn admit_plain(
+        &mut self,
+        cost: u64,
+        view: Raised,
+        (hand, low): (Grains, bool),
+    ) -> (Verdict, u8) {
+        (self.entry.view, self.entry.hand) = (view.full_at, hand);
+        self.entry.strikes = self.entry.strikes.saturating_sub(1);
+        self.entry.touched = Tick::of(self.now);
         let marks = self.entry.marks;
         if self.clustered {
-            let low = self.is_low(hand.deficit);
             self.count_unsent(cost as i64, view.deficit);
             if low {
                 self.entry.marks |= Mark::Low.bit();
             }
         }
-        (self.entry.view, self.entry.hand) = (view.full_at, hand.full_at);
-        self.entry.strikes = self.entry.strikes.saturating_sub(1);
-        self.entry.touched = Tick::of(self.now);
         let verdict = Verdict {
             deficit: view.deficit,
             cost,
@@ -191,12 +189,13 @@ impl Bucket<'_> {
     }
 
     #[inline(always)]
-    fn refuse_plain(&mut self, cost: u64, deficit: Grains, short: bool) -> Option<Verdict> {
+    fn refuse_plain(&mut self, cost: u64, deficit: Grains) -> Option<Verdict> {
         let doubtful =
             !self.is_hammered() && self.is_nearly_refilled(deficit + self.quota.cost(cost));
         if doubtful || (self.quota.has_no_slack && self.clustered) {
             return None;
         }
+        let short = self.take_from_hand(cost).is_none();
         let strikes = self.entry.strikes * u8::from(self.is_recent());
         self.entry.strikes = (strikes + 1).min(MOST_STRIKES);
         self.entry.touched = Tick::of(self.now);
@@ -296,13 +295,12 @@ mod tests {
                     policy: POLICY,
                     key: "key",
                     cost: rng.choice([1, 1, 1, 1, 1, 0, 2, 7, 150]).unwrap(),
-                    reserve: false,
+                    reserve: rng.u8(..8) == 0,
                 };
                 let (flush, elsewhere) = (rng.u8(..5) == 0, rng.u64(..40).saturating_sub(30));
                 let verdicts = [
-                    short.try_check(&clock, POLICY, charge.key, charge.cost),
-                    (general.attempt(&clock, &[charge], Turn::Arriving, IfShort::Wait))
-                        .map(|all| all[0]),
+                    short.try_check_all(&clock, &[charge]),
+                    general.attempt(&clock, &[charge], Turn::Arriving, IfShort::Wait),
                 ];
                 let [left, right] = verdicts.map(|verdict| format!("{verdict:?}"));
                 assert_eq!(left, right, "seed {seed}, step {step}");

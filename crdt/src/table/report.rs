@@ -126,8 +126,8 @@ impl Table {
         let mut evictions = 0;
         for shard in &self.shards {
             let shard = shard.lock();
-            evictions += shard.stats.evictions;
-            for (total, counts) in totals.iter_mut().zip(&shard.stats.decisions) {
+            evictions += shard.stats.apart.evictions;
+            for (total, counts) in totals.iter_mut().zip(shard.stats.decisions()) {
                 *total = [total[0] + counts[0], total[1] + counts[1]];
             }
         }
@@ -156,7 +156,7 @@ impl Table {
         let mut found = Vec::new();
         for shard in &self.shards {
             let shard = shard.lock();
-            let mut places = shard.stats.loudest.to_vec();
+            let mut places = shard.stats.apart.loudest.to_vec();
             places.retain(|&place| place < shard.slab.len());
             places.sort_unstable();
             places.dedup();

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use foldhash::SharedSeed;
-use foldhash::quality::FoldHasher;
+use foldhash::fast::FoldHasher;
 
 use super::bucket::{Assessment, Bucket, Turn};
 use super::entry::{Entry, Mark};
@@ -81,13 +81,14 @@ pub(super) struct Time {
     unix: u64,
 }
 
+/// What a check writes shares one cache line with the lock, and what it only reads has the next.
 #[repr(C)]
 pub(super) struct Shard {
-    pub(super) terms: Arc<Terms>,
     pub(super) time: Time,
+    pub(super) stats: Stats,
+    pub(super) terms: Arc<Terms>,
     pub(super) index: Index,
     pub(super) slab: Slab,
-    pub(super) stats: Stats,
     /// The marks for which the shard is listed in the signals.
     pub(super) signalled: u8,
     pub(super) number: u16,
@@ -124,6 +125,13 @@ impl Shard {
             #[inline(always)]
             |place| self.slab.get(place).is(policy, key),
         )
+    }
+
+    /// Like [`Self::find`] for a short key, but it may miss one whose hash is like another's.
+    #[inline(always)]
+    pub(super) fn find_short(&self, hash: u64, policy: PolicyId, key: &str) -> Option<Place> {
+        let place = self.index.find(hash, |_| true)?;
+        self.slab.get(place).is(policy, key).then_some(place)
     }
 
     /// The key's place, made if need be; `None` for a key that has no bucket.
@@ -270,39 +278,35 @@ impl Shard {
     }
 
     /// Decides a request under one limit, or gives `None` if it would have to wait.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn check(
         &mut self,
         common: &Common,
         clock: &impl Clock,
         place: Place,
-        cost: u64,
+        charge: &Charge<'_>,
     ) -> Option<Verdict> {
         let entry = self.slab.get(place);
-        let policy = entry.policy;
-        let quota = self
-            .terms
-            .rule(policy)
-            .map(|rule| rule.policy.tier(entry.tier));
+        let quota = (self.terms.rule(charge.policy)).map(|rule| rule.policy.tier(entry.tier));
         let fine = entry.has_borrowed() || quota.is_some_and(|quota| quota.needs_fine_clock);
         if fine {
             self.advance(clock.fine());
         }
+        let (cost, id) = (charge.cost, self.next_claim());
         let quick = self.visit(common, place, |bucket| {
-            let is_permit = bucket.quota.algorithm() == Algorithm::Concurrency;
             match bucket.assess(cost, Turn::Arriving) {
-                assessment if is_permit || (!fine && bucket.is_doubtful(assessment, cost)) => None,
-                Assessment::Admit => Some(bucket.admit(cost, None)),
+                assessment if !fine && bucket.is_doubtful(assessment, cost) => None,
+                Assessment::Admit => Some(bucket.admit(charge, id)),
                 Assessment::Refuse(refusal) => Some(bucket.refuse(cost, refusal)),
                 Assessment::Short => None,
             }
         });
-        match quick {
+        match &quick {
             Some(verdict) => {
-                self.count(place, policy, verdict.is_allowed());
-                Some(verdict)
+                self.record(place, charge.policy, verdict);
+                quick
             }
-            None => self.check_carefully(common, clock, place, cost),
+            None => self.check_carefully(common, clock, place, charge),
         }
     }
 
@@ -312,18 +316,11 @@ impl Shard {
         common: &Common,
         clock: &impl Clock,
         place: Place,
-        cost: u64,
+        charge: &Charge<'_>,
     ) -> Option<Verdict> {
-        let (assessment, patient) = self.assess(common, clock, place, cost, Turn::Arriving);
-        let policy = self.slab.get(place).policy;
-        let charge = Charge {
-            policy,
-            key: "",
-            cost,
-            reserve: false,
-        };
+        let (assessment, patient) = self.assess(common, clock, place, charge.cost, Turn::Arriving);
         (assessment != Assessment::Short || !patient)
-            .then(|| self.conclude(common, place, &charge, assessment, true))
+            .then(|| self.conclude(common, place, charge, assessment, true))
     }
 
     /// What the key can do for `cost`, by whichever clock it takes to be sure; and whether a
@@ -360,32 +357,35 @@ impl Shard {
         assessment: Assessment,
         request_admitted: bool,
     ) -> Verdict {
-        let id = self.last_claim.saturating_add(1);
+        let id = self.next_claim();
         let verdict = self.visit(common, place, |bucket| match assessment {
-            Assessment::Admit if request_admitted => {
-                let claims = charge.reserve || bucket.quota.algorithm() == Algorithm::Concurrency;
-                bucket.admit(charge.cost, claims.then_some(id))
-            }
+            Assessment::Admit if request_admitted => bucket.admit(charge, id),
             Assessment::Admit => bucket.verdict(charge.cost, None),
             Assessment::Short => bucket.refuse(charge.cost, Refusal::NotOnHand),
             Assessment::Refuse(refusal) => bucket.refuse(charge.cost, refusal),
         });
-        if verdict.claim.is_some() {
-            self.last_claim = id;
-            self.sweep_soon(place);
-        }
         if request_admitted || !verdict.is_allowed() {
-            self.count(place, charge.policy, verdict.is_allowed());
+            self.record(place, charge.policy, &verdict);
         }
         verdict
     }
 
     #[inline(always)]
-    fn count(&mut self, place: Place, policy: PolicyId, allowed: bool) {
-        self.stats.count(policy, allowed);
-        if !allowed {
-            self.stats
-                .note_refusal(place, self.slab.get(place).refusals, &self.slab);
+    fn next_claim(&self) -> NonZeroU64 {
+        self.last_claim.saturating_add(1)
+    }
+
+    /// Counts a decision, and notes any claim that it opened.
+    #[inline(always)]
+    fn record(&mut self, place: Place, policy: PolicyId, verdict: &Verdict) {
+        if let Some(id) = verdict.claim {
+            self.last_claim = id;
+            self.sweep_soon(place);
+        }
+        self.stats.count(policy, verdict.is_allowed());
+        if !verdict.is_allowed() {
+            let refusals = self.slab.get(place).refusals;
+            self.stats.note_refusal(place, refusals, &self.slab);
         }
     }
 }

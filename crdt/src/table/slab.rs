@@ -3,10 +3,12 @@
 //! Growing adds a chunk and moves nothing, so it never pauses a check. Removing moves the last
 //! entry into the hole, so memory goes back as keys do.
 
+use smallvec::SmallVec;
+
 use super::entry::{Entry, Mark};
 use crate::time::Instant;
 
-const CHUNK: usize = 32;
+const CHUNK: usize = 64;
 
 /// Where an entry is, until an entry of its shard is removed.
 pub(super) type Place = u32;
@@ -14,7 +16,7 @@ pub(super) type Place = u32;
 #[derive(Clone, Copy)]
 struct Notes {
     /// A bit for each entry that may have the mark.
-    marked: [u32; Mark::ALL.len()],
+    marked: [u64; Mark::ALL.len()],
     /// No entry needs sweeping before this.
     sweep_at: Instant,
 }
@@ -22,9 +24,8 @@ struct Notes {
 #[derive(Default)]
 #[repr(C)]
 pub(super) struct Slab {
-    /// Entries past `len` are vacant.
-    #[expect(clippy::vec_box, reason = "growing must not move the entries")]
-    chunks: Vec<Box<[Entry; CHUNK]>>,
+    /// Entries past `len` are vacant. A small table finds its chunks without a cache miss.
+    chunks: SmallVec<[Box<[Entry; CHUNK]>; 3]>,
     notes: Vec<Notes>,
     len: u32,
 }
@@ -92,7 +93,7 @@ impl Slab {
     pub(super) fn note_marks(&mut self, place: Place, marks: u8) {
         let (chunk, offset) = split(place);
         for (mark, marked) in Mark::ALL.into_iter().zip(&mut self.notes[chunk].marked) {
-            *marked |= u32::from(marks & mark.bit() != 0) << offset;
+            *marked |= u64::from(marks & mark.bit() != 0) << offset;
         }
     }
 

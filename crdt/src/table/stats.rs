@@ -1,18 +1,26 @@
 //! What a shard counts for status and metrics, under the lock that a check holds anyway.
 
-use smallvec::SmallVec;
-
 use super::slab::{Place, Slab};
 use crate::ids::PolicyId;
 
 /// How many of its most refused keys each shard remembers.
 const LOUDEST: usize = 10;
+/// The counts of this many policies share the lock's cache line.
+const NEAR: usize = 2;
+
+/// Refused and allowed checks.
+type Counts = [u64; 2];
 
 #[derive(Default)]
-#[repr(C)]
 pub(super) struct Stats {
-    /// Refused and allowed checks, by policy. The first few lie beside the lock.
-    pub(super) decisions: SmallVec<[[u64; 2]; 3]>,
+    near: [Counts; NEAR],
+    pub(super) apart: Box<Apart>,
+}
+
+/// What has no room beside the lock.
+#[derive(Default)]
+pub(super) struct Apart {
+    far: Vec<Counts>,
     /// Places of keys that are refused often. One that has moved is found again at its next
     /// refusals.
     pub(super) loudest: [Place; LOUDEST],
@@ -24,14 +32,24 @@ impl Stats {
     /// Makes room to count `policy`, so that counting never allocates.
     #[inline]
     pub(super) fn cover(&mut self, policy: PolicyId) {
-        if self.decisions.len() <= policy.index() {
-            self.decisions.resize(policy.index() + 1, [0; 2]);
+        if let Some(index) = policy.index().checked_sub(NEAR)
+            && self.apart.far.len() <= index
+        {
+            self.apart.far.resize(index + 1, [0; 2]);
         }
+    }
+
+    /// By policy.
+    pub(super) fn decisions(&self) -> impl Iterator<Item = &Counts> {
+        self.near.iter().chain(&self.apart.far)
     }
 
     #[inline(always)]
     pub(super) fn count(&mut self, policy: PolicyId, allowed: bool) {
-        self.decisions.as_mut_slice()[policy.index()][usize::from(allowed)] += 1;
+        match policy.index().checked_sub(NEAR) {
+            None => self.near[policy.index()][usize::from(allowed)] += 1,
+            Some(index) => self.apart.far[index][usize::from(allowed)] += 1,
+        }
     }
 
     #[inline(always)]
@@ -44,7 +62,7 @@ impl Stats {
 
     #[cold]
     fn rank(&mut self, place: Place, slab: &Slab) {
-        let listed = self.loudest;
+        let listed = self.apart.loudest;
         if listed.contains(&place) {
             return;
         }
@@ -58,7 +76,7 @@ impl Stats {
         };
         let quietest = (0..LOUDEST).min_by_key(|&nth| weight(nth)).unwrap_or(0);
         if weight(quietest) <= slab.get(place).refusals {
-            self.loudest[quietest] = place;
+            self.apart.loudest[quietest] = place;
         }
     }
 }

@@ -30,7 +30,7 @@ impl Shard {
             let Some((place, used)) = self.least_used(common) else {
                 return;
             };
-            self.stats.evictions += u64::from(used > 0.0);
+            self.stats.apart.evictions += u64::from(used > 0.0);
             self.remove(common, place);
         }
     }

@@ -90,21 +90,27 @@ fn parse_node(node: &[u8]) -> Option<IpAddr> {
 }
 
 /// The key of an address: `192.0.2.1`, or for IPv6 its network, `2001:db8:0:1::/64`.
+#[inline]
 pub(super) fn key(address: IpAddr) -> CompactString {
     match address.to_canonical() {
         // `Display` would take longer than the rest of the check.
         IpAddr::V4(address) => {
-            let (mut text, mut end) = ([b'.'; 16], 0);
-            for octet in address.octets() {
-                for (place, shown) in [(100, octet >= 100), (10, octet >= 10), (1, true)] {
-                    if shown {
-                        text[end] = b'0' + octet / place % 10;
-                        end += 1;
-                    }
-                }
-                end += 1;
+            // Built in a register from its end, since a load waits long for bytes stored one by one.
+            let (mut text, mut len) = (0u128, 0);
+            for octet in address.octets().into_iter().rev() {
+                let digits = [
+                    b'0' + octet / 100,
+                    b'0' + octet / 10 % 10,
+                    b'0' + octet % 10,
+                    b'.',
+                ];
+                let zeros = u32::from(octet < 100) + u32::from(octet < 10);
+                text = text << (32 - 8 * zeros)
+                    | u128::from(u32::from_le_bytes(digits) >> (8 * zeros));
+                len += 4 - zeros as usize;
             }
-            CompactString::from_utf8(&text[..end - 1]).expect("digits and dots are text")
+            let text = text.to_le_bytes();
+            CompactString::new(&str::from_utf8(&text).expect("digits and dots are text")[..len - 1])
         }
         IpAddr::V6(address) => {
             let network = Ipv6Addr::from_bits(address.to_bits() >> 64 << 64);

@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::time::SystemTime;
 
-use http::header::{Entry, OccupiedEntry};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::values::number;
@@ -69,53 +68,57 @@ impl Fields {
     #[inline]
     pub(super) fn write(&mut self, headers: &mut HeaderMap) {
         if self.dialects.three_field {
-            write_tightest(headers, THREE_FIELDS, self.tightest);
+            write_tightest(headers, || THREE_FIELDS, self.tightest);
         }
         if let Some((quotas, policies)) = self.lists.take() {
-            extend_list(headers, RATELIMIT, quotas);
-            extend_list(headers, RATELIMIT_POLICY, policies);
+            extend_list(headers, || RATELIMIT, quotas);
+            extend_list(headers, || RATELIMIT_POLICY, policies);
         }
         if let Some(style) = self.dialects.legacy {
             let [limit, remaining, mut reset] = self.tightest;
             if style == LegacyReset::UnixTime {
                 reset += SystemTime::UNIX_EPOCH.elapsed().map_or(0, whole_seconds);
             }
-            write_tightest(headers, LEGACY_FIELDS, [limit, remaining, reset]);
+            write_tightest(headers, || LEGACY_FIELDS, [limit, remaining, reset]);
         }
     }
 }
 
 /// Writes a limit, remaining and reset, unless an inner tier has reported less remaining.
+///
+/// Writing first and mending afterwards is faster than `HeaderMap::entry`. The names are made
+/// where they are used, because a clone of one is a dynamic call.
 #[inline(always)]
-fn write_tightest(headers: &mut HeaderMap, names: [HeaderName; 3], values: [u64; 3]) {
-    let [limit_name, remaining_name, reset_name] = names;
+fn write_tightest(headers: &mut HeaderMap, names: fn() -> [HeaderName; 3], values: [u64; 3]) {
+    let [limit_name, remaining_name, reset_name] = names();
     let [limit, remaining, reset] = values;
-    match headers.entry(remaining_name) {
-        Entry::Vacant(entry) => drop(entry.insert(number(remaining))),
-        Entry::Occupied(mut entry) => {
-            let inner = entry.get().to_str().ok().and_then(|text| text.parse().ok());
-            if inner.is_some_and(|inner: u64| inner <= remaining) {
-                return;
-            }
-            entry.insert(number(remaining));
-        }
+    if let Some(inner) = headers.insert(remaining_name, number(remaining))
+        && is_at_most(&inner, remaining)
+    {
+        headers.insert(&names()[1], inner);
+        return;
     }
     headers.insert(limit_name, number(limit));
     headers.insert(reset_name, number(reset));
 }
 
+#[cold]
+fn is_at_most(value: &HeaderValue, most: u64) -> bool {
+    let number = value.to_str().ok().and_then(|text| text.parse().ok());
+    number.is_some_and(|number: u64| number <= most)
+}
+
 /// Adds to a structured list, on one line, since some parsers read only the first.
 #[inline(always)]
-fn extend_list(headers: &mut HeaderMap, name: HeaderName, members: HeaderValue) {
-    match headers.entry(name) {
-        Entry::Vacant(entry) => drop(entry.insert(members)),
-        Entry::Occupied(entry) => join(entry, &members),
+fn extend_list(headers: &mut HeaderMap, name: fn() -> HeaderName, members: HeaderValue) {
+    if headers.append(name(), members) {
+        join(headers, name());
     }
 }
 
 #[cold]
-fn join(mut entry: OccupiedEntry<'_, HeaderValue>, members: &HeaderValue) {
-    let lines = entry.iter().chain([members]).map(HeaderValue::as_bytes);
+fn join(headers: &mut HeaderMap, name: HeaderName) {
+    let lines = headers.get_all(&name).iter().map(HeaderValue::as_bytes);
     let joined = HeaderValue::from_bytes(&lines.collect::<Vec<_>>().join(&b", "[..]));
-    entry.insert(joined.expect("joined header values are one"));
+    headers.insert(name, joined.expect("joined header values are one"));
 }
