@@ -14,8 +14,8 @@ use crate::ids::PolicyId;
 use crate::policy::Tier;
 use crate::time::Instant;
 
-/// A key of up to this many bytes is hashed and compared without a call or a loop.
-pub(super) const SHORT_KEY: usize = 16;
+/// A key of up to this many bytes is compared without a call or a loop.
+pub(super) const SHORT_KEY: usize = 64;
 
 /// A key's state. Each level is stored as the position, on a line along which refill moves, at
 /// which it will be full: so time passing writes nothing, and a stale reading gains nothing.
@@ -89,19 +89,16 @@ impl Entry {
             let last = key.len() - N;
             (own[..N] == key[..N]) & (own[last..][..N] == key[last..][..N])
         }
-        if key.len() <= SHORT_KEY && self.key.is_heap_allocated() {
-            return false;
-        }
         let (own, key) = (self.key.as_bytes(), key.as_bytes());
         self.policy == policy
             && own.len() == key.len()
             && match key.len() {
-                8..=SHORT_KEY => ends_match::<8>(own, key),
+                8..=16 => ends_match::<8>(own, key),
+                17..=32 => ends_match::<16>(own, key),
+                33..=SHORT_KEY => ends_match::<32>(own, key),
                 4..8 => ends_match::<4>(own, key),
                 2..4 => ends_match::<2>(own, key),
                 0..2 => own.first() == key.first(),
-                17..=32 => ends_match::<16>(own, key),
-                33..=64 => ends_match::<32>(own, key),
                 _ => own == key,
             }
     }
