@@ -213,7 +213,7 @@ impl Driver {
                     engine.set_unix_time(now, clock::unix_time());
                     let tasks = self.parts.runtime.metrics().num_alive_tasks();
                     core.meters.driven(now, tasks);
-                    trimmer.follow(core.table.key_count());
+                    trimmer.follow(core.table.key_count(), now);
                     chores_due = now + LONGEST_SLEEP;
                 }
                 engine.advance(now);

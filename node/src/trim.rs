@@ -1,24 +1,47 @@
-//! Gives the memory of forgotten keys back to the operating system.
+//! Gives the memory of forgotten keys, and of the gossip about new ones, back to the operating
+//! system.
 //!
-//! The table frees it as keys go, but glibc keeps whatever lies below a live allocation.
+//! Both are freed as they go, but glibc keeps whatever lies below a live allocation.
+
+use std::time::Duration;
+
+use driftgate_crdt::Instant;
 
 /// A few megabytes. Less is not worth holding up the application's allocations for.
 const LEAST_KEYS: usize = 50_000;
+/// By this long after a burst of new keys, the peers have acknowledged the gossip about it.
+const SETTLING: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(crate) struct Trimmer {
-    /// The most keys that there have been since the last trim.
+    /// How many keys there were at the last trim.
+    base: usize,
+    /// The most that there have been since.
     peak: usize,
+    /// When that was.
+    peaked: Instant,
 }
 
 impl Trimmer {
-    /// Trims, off the driver's thread, once half of the keys have gone.
-    pub(crate) fn follow(&mut self, keys: usize) {
-        self.peak = self.peak.max(keys);
-        if self.peak - keys >= LEAST_KEYS.max(self.peak / 2) {
-            self.peak = keys;
+    /// Trims, off the driver's thread, if that is due.
+    pub(crate) fn follow(&mut self, keys: usize, now: Instant) {
+        if self.is_due(keys, now) {
             tokio::task::spawn_blocking(trim);
         }
+    }
+
+    /// Whether half of the keys have gone, or they have doubled and stopped growing.
+    fn is_due(&mut self, keys: usize, now: Instant) -> bool {
+        if keys > self.peak {
+            (self.peak, self.peaked) = (keys, now);
+        }
+        let shrunk = self.peak - keys >= LEAST_KEYS.max(self.peak / 2);
+        let grown = self.peak - self.base >= LEAST_KEYS.max(self.base);
+        let due = shrunk || (grown && now.since(self.peaked) >= SETTLING);
+        if due {
+            (self.base, self.peak) = (keys, keys);
+        }
+        due
     }
 }
 
@@ -35,3 +58,31 @@ fn trim() {
 /// Other systems' allocators have no such call.
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
 fn trim() {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The seconds at which it trims, given the thousands of keys in each.
+    fn trims(thousands: &[usize]) -> Vec<u64> {
+        let mut trimmer = Trimmer::default();
+        let at = |second| Instant::ZERO + Duration::from_secs(second);
+        let due = (0..)
+            .zip(thousands)
+            .filter(|&(second, keys)| trimmer.is_due(keys * 1000, at(second)));
+        due.map(|(second, _)| second).collect()
+    }
+
+    #[test]
+    fn it_trims_once_after_a_burst_and_as_the_keys_halve() {
+        let keys = [
+            0, 400, 800, 800, 800, 800, 810, 800, 800, 800, 500, 300, 0, 0,
+        ];
+        assert_eq!(trims(&keys), [5, 11, 12]);
+    }
+
+    #[test]
+    fn it_leaves_a_small_table_alone() {
+        assert!(trims(&[0, 40, 40, 40, 40, 40, 0, 45, 45, 45, 45, 0]).is_empty());
+    }
+}
