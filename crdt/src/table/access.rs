@@ -150,19 +150,22 @@ impl Table {
         self.next(cursor, (below > 0).then_some(below))
     }
 
-    /// Sweeps some keys from `cursor` on, and says where to go on from.
+    /// Sweeps some keys from `cursor` on, passing over shards with none due, and says where to go on from.
     pub(crate) fn sweep(
         &self,
         now: Instant,
-        cursor: Cursor,
+        mut cursor: Cursor,
         keep_counters: bool,
     ) -> Option<Cursor> {
-        let below = self.lock_for_upkeep(cursor.shard(), now).sweep(
-            &self.common,
-            cursor.below,
-            keep_counters,
-        );
-        self.next(cursor, below)
+        for _ in 0..KEYS_PER_LOCK {
+            let mut shard = self.lock_for_upkeep(cursor.shard(), now);
+            if shard.sweep_at <= shard.time.now {
+                let below = shard.sweep(&self.common, cursor.below, keep_counters);
+                return self.next(cursor, below);
+            }
+            cursor = self.next(cursor, None)?;
+        }
+        Some(cursor)
     }
 
     fn next(&self, cursor: Cursor, below: Option<u32>) -> Option<Cursor> {

@@ -67,9 +67,6 @@ impl Shard {
         below: Place,
         keep_counters: bool,
     ) -> Option<Place> {
-        if self.sweep_at > self.time.now {
-            return None;
-        }
         let Some(places) = self.slab.take_due(self.time.now, below) else {
             self.sweep_at = self.slab.next_sweep();
             self.shrink(common);
