@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use axum::body::Body;
 use axum::extract::ConnectInfo;
-use axum::http::{Request, Response};
+use axum::http::{HeaderName, HeaderValue, Request, Response};
 use axum::response::IntoResponse;
-use tower::{Layer, Service};
+use tower::{Layer, Service, ServiceExt};
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
 
@@ -40,6 +40,10 @@ pub fn run(options: &Options) {
     let mut cases = vec![
         ("no layer", round(handler)),
         ("tower_governor, 2 headers", round(governor.layer(handler))),
+        (
+            "no limiter, 5 fixed fields",
+            round(handler.map_response(add_fixed_fields)),
+        ),
     ];
     let files = [
         ("5 headers (the default)", String::new()),
@@ -75,6 +79,21 @@ pub fn run(options: &Options) {
         let against = judged.then(|| ratio((times[1] - times[0]) / added, 2.0));
         table.row(name, [nanos(added)].into_iter().chain(against));
     }
+}
+
+/// The least that the default headers can cost: nothing is decided, formatted or allocated.
+fn add_fixed_fields(mut response: Response<Body>) -> Response<Body> {
+    const NAMES: [HeaderName; 5] = [
+        HeaderName::from_static("ratelimit-limit"),
+        HeaderName::from_static("ratelimit-remaining"),
+        HeaderName::from_static("ratelimit-reset"),
+        HeaderName::from_static("ratelimit"),
+        HeaderName::from_static("ratelimit-policy"),
+    ];
+    for name in NAMES {
+        (response.headers_mut()).insert(name, const { HeaderValue::from_static("1") });
+    }
+    response
 }
 
 /// Building the requests is not timed. Dropping them and their responses is.
