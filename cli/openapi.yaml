@@ -405,6 +405,8 @@ components:
         waiters: { $ref: "#/components/schemas/Count" }
         loans_borrowed: { $ref: "#/components/schemas/Count" }
         loans_lent: { $ref: "#/components/schemas/Count" }
+        relay: { description: "The node that passes this one's gossip on; null in a small cluster", type: [string, "null"] }
+        cross_region_bytes: { $ref: "#/components/schemas/Count" }
         members: { description: "The live nodes, this one included", type: array, items: { $ref: "#/components/schemas/Member" } }
         silent: { type: array, items: { $ref: "#/components/schemas/Member" } }
         policies:

@@ -32,6 +32,12 @@ impl Scrape {
         self.0.register(name, help, family);
     }
 
+    fn counter(&mut self, name: &str, help: &str, value: u64) {
+        let counter = Counter::<u64>::default();
+        counter.inc_by(value);
+        self.0.register(name, help, counter);
+    }
+
     fn gauges(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, f64)>) {
         let family = Family::<Labels, Gauge<f64, std::sync::atomic::AtomicU64>>::default();
         for (labels, value) in series {
@@ -72,10 +78,8 @@ impl Scrape {
             "The most keys that the table takes",
             status.max_keys,
         );
-        let evictions = Counter::<u64>::default();
-        evictions.inc_by(status.evictions);
         let help = "Keys dropped from a full table before they had refilled";
-        self.0.register("evictions", help, evictions);
+        self.counter("evictions", help, status.evictions);
     }
 
     fn members(&mut self, status: &Status) {
@@ -138,7 +142,7 @@ impl Scrape {
         );
     }
 
-    fn gossip(&mut self, meters: &Meters) {
+    fn gossip(&mut self, status: &Status, meters: &Meters) {
         let (mut frames, mut bytes) = (Vec::new(), Vec::new());
         for (direction, traffic) in [("sent", &meters.sent), ("received", &meters.received)] {
             for (index, kind) in Kind::LABELS.into_iter().enumerate() {
@@ -149,6 +153,8 @@ impl Scrape {
         }
         self.counters("gossip_frames", "Frames exchanged with peers", frames);
         self.counters("gossip_bytes", "Payload exchanged with peers", bytes);
+        let help = "Payload of gossip and loans sent to other regions";
+        self.counter("cross_region_bytes", help, status.cross_region_bytes);
         let dropped = Dropped::LABELS.into_iter().zip(&meters.dropped);
         let dropped = dropped.map(|(reason, count)| (labels([("reason", reason)]), count.get()));
         self.counters("gossip_dropped", "Frames not sent, or refused", dropped);
@@ -171,7 +177,7 @@ impl Node {
             .0
             .register("wait_seconds", help, meters.waits.clone());
         scrape.members(&status);
-        scrape.gossip(meters);
+        scrape.gossip(&status, meters);
         scrape.health(&status, meters);
         let mut text = String::new();
         prometheus_text::encode(&mut text, &scrape.0).expect("a string takes any text");

@@ -112,6 +112,8 @@ impl Node {
             waiters: engine.waiters as u64,
             loans_borrowed: engine.loan_totals.borrowed,
             loans_lent: engine.loan_totals.lent,
+            relay: engine.relay.clone(),
+            cross_region_bytes: engine.cross_region_bytes,
             members: live.into_iter().map(|one| self.member(one)).collect(),
             silent: silent.into_iter().map(|one| self.member(one)).collect(),
             policies: core.table.policies().iter().map(describe).collect(),

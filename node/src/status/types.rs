@@ -35,6 +35,10 @@ pub struct Status {
     pub loans_borrowed: u64,
     /// The loans that it has made since it started.
     pub loans_lent: u64,
+    /// The member that passes its gossip on, which may be itself. A small cluster has none.
+    pub relay: Option<String>,
+    /// The bytes of gossip and loans that it has sent to other regions since it started.
+    pub cross_region_bytes: u64,
     /// The live members, this node included.
     pub members: Vec<Member>,
     /// The members that it no longer hears from.

@@ -73,6 +73,7 @@ pub fn run(options: &Options) {
             "Case",
             "frames",
             "bytes",
+            "to other regions",
             "membership bytes",
             "CPU",
             "frames a request",
@@ -80,7 +81,12 @@ pub fn run(options: &Options) {
         ],
     );
     for (name, nodes, load, usage) in costs {
-        let sent = [usage.frames, usage.bytes, usage.membership_bytes];
+        let sent = [
+            usage.frames,
+            usage.bytes,
+            usage.cross_region_bytes,
+            usage.membership_bytes,
+        ];
         let mut cells = sent.map(|count| format!("{count:.0}")).to_vec();
         cells.push(match load {
             Load::Idle => judged(percent(usage.cpu), usage.cpu <= 0.005),
@@ -173,6 +179,7 @@ impl Fleet {
             cpu: mean(|usage| usage.cpu),
             frames: mean(|usage| usage.frames),
             bytes: mean(|usage| usage.bytes),
+            cross_region_bytes: mean(|usage| usage.cross_region_bytes),
             membership_bytes: mean(|usage| usage.membership_bytes),
         };
         (records.concat(), usage)

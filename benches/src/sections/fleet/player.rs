@@ -42,6 +42,7 @@ pub struct Usage {
     pub cpu: f64,
     pub frames: f64,
     pub bytes: f64,
+    pub cross_region_bytes: f64,
     pub membership_bytes: f64,
 }
 
@@ -92,12 +93,13 @@ fn be_player() {
             }
             traffic::sleep_until(start + Duration::from_secs_f64(seconds)).await;
             let after = totals(&node);
-            let [cpu, frames, bytes, membership_bytes] =
+            let [cpu, frames, bytes, cross_region_bytes, membership_bytes] =
                 std::array::from_fn(|nth| (after[nth] - before[nth]) / seconds);
             let usage = Usage {
                 cpu,
                 frames,
                 bytes,
+                cross_region_bytes,
                 membership_bytes,
             };
             (records, usage)
@@ -107,7 +109,7 @@ fn be_player() {
 }
 
 /// The fields of [`Usage`], since the node started.
-fn totals(node: &Node) -> [f64; 4] {
+fn totals(node: &Node) -> [f64; 5] {
     let metrics = node.metrics();
     let sent = |what: &str, limiter: bool| -> f64 {
         let prefix = format!("driftgate_gossip_{what}_total{{direction=\"sent\"");
@@ -121,6 +123,7 @@ fn totals(node: &Node) -> [f64; 4] {
         (host::own_cpu() - host::thread_cpu()).as_secs_f64(),
         sent("frames", true),
         sent("bytes", true),
+        node.status().cross_region_bytes as f64,
         sent("bytes", false),
     ]
 }
