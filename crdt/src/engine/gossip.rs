@@ -15,6 +15,8 @@ use crate::wire::{Bulletin, Contents, Delta, Hop, WireError};
 pub(super) struct Gossip {
     /// The shards still to flush in this round, and for which mark.
     shards: Vec<(u16, Mark)>,
+    /// Whether the round is for news.
+    urgent: bool,
     /// When the spends that can wait must go.
     quiet_due: Option<Instant>,
     /// A round costs a frame to every peer that no relay serves, so with many it is left longer.
@@ -82,7 +84,8 @@ impl Engine {
                 continue;
             };
             for deltas in batches {
-                self.peers.publish(tag, &deltas, self.now);
+                self.peers
+                    .publish(tag, &deltas, self.gossip.urgent, self.now);
             }
         }
         true
@@ -112,6 +115,7 @@ impl Engine {
         }
         if !gossip.shards.is_empty() {
             gossip.epoch = gossip.epoch.wrapping_add(1);
+            gossip.urgent = news;
             gossip.rested_at =
                 now + self.peers.pacer.beat() * (self.peers.direct_peers() as u32 / 32).min(4);
             self.peers.want_round();
@@ -149,7 +153,7 @@ impl Engine {
         }
         // The origin of an older one has sent it straight to those that lack it.
         if age < window * 2 {
-            self.peers.pass_on(hop, bulletin, now.before(age));
+            self.peers.pass_on(hop, bulletin, age, now);
         }
         Ok(())
     }

@@ -10,12 +10,12 @@ use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use super::Engine;
-use crate::amount::Amount;
+use crate::amount::{Amount, Grains};
 use crate::ids::Name;
 use crate::loans::DeskId;
 use crate::table::{Assessment, IfShort, Turn};
 use crate::time::Instant;
-use crate::verdict::{Charge, Verdicts};
+use crate::verdict::{Charge, Verdict, Verdicts};
 
 /// How many waiters that cannot be served yet a cheaper or luckier one may pass.
 const MOST_PASSED: usize = 8;
@@ -30,10 +30,13 @@ struct Part {
     reserve: bool,
     /// Where it waits; `None` for a key that has no bucket.
     desk: Option<DeskId>,
+    /// The view's deficit when it arrived, with the checks that were waiting then.
+    ahead: Grains,
 }
 
 struct Waiter {
     parts: SmallVec<[Part; 1]>,
+    arrived: Instant,
     deadline: Instant,
 }
 
@@ -111,6 +114,7 @@ impl Engine {
                 policy,
                 key: key.into(),
             };
+            let mut ahead = Grains::ZERO;
             let desk = self.open_desk(name.clone()).filter(|&id| {
                 let queued = self.with_desk(id, |desk, bucket, _| {
                     longest = longest.max(bucket.quota.max_wait);
@@ -118,6 +122,7 @@ impl Engine {
                         shortest = shortest.min(bucket.quota.max_wait);
                     }
                     desk.queue.push_back((ticket, cost));
+                    ahead = bucket.view_deficit() + bucket.quota.cost(bucket.open_pool().waiting);
                     bucket.open_pool().waiting += cost;
                     // It is counted again when it is decided: demand that waits is worth overrating.
                     bucket.note_demand(cost);
@@ -129,20 +134,26 @@ impl Engine {
                 cost,
                 reserve,
                 desk,
+                ahead,
             });
         }
         let deadline = self.now + shortest.min(longest).min(max_wait.unwrap_or(Duration::MAX));
         self.waiters.deadlines.insert((deadline, ticket));
-        self.waiters
-            .waiting
-            .insert(ticket, Waiter { parts, deadline });
+        self.waiters.waiting.insert(
+            ticket,
+            Waiter {
+                parts,
+                arrived: self.now,
+                deadline,
+            },
+        );
         ticket
     }
 
     /// Withdraws a check that has not been decided.
     pub fn cancel(&mut self, now: Instant, ticket: Ticket) {
         self.tick(now);
-        self.withdraw(ticket);
+        self.withdraw(ticket, false);
     }
 
     /// The next check that has been decided.
@@ -150,7 +161,8 @@ impl Engine {
         self.waiters.decided.pop_front()
     }
 
-    fn withdraw(&mut self, ticket: Ticket) -> Option<Waiter> {
+    /// Takes a check out of the waiting, after it was `admitted` or before it is decided.
+    fn withdraw(&mut self, ticket: Ticket, admitted: bool) -> Option<Waiter> {
         let waiter = self.waiters.waiting.remove(&ticket)?;
         self.waiters.deadlines.remove(&(waiter.deadline, ticket));
         for part in &waiter.parts {
@@ -158,6 +170,9 @@ impl Engine {
             self.with_desk(desk, |_, bucket, _| {
                 let pool = bucket.open_pool();
                 pool.waiting = pool.waiting.saturating_sub(part.cost);
+                if admitted {
+                    bucket.backdate(part.cost, bucket.now().since(waiter.arrived), part.ahead);
+                }
             });
             self.desks.wake(desk, self.now);
         }
@@ -166,7 +181,7 @@ impl Engine {
 
     /// Decides a waiter now, one way or the other.
     fn decide(&mut self, ticket: Ticket, turn: Turn) {
-        let Some(waiter) = self.withdraw(ticket) else {
+        let Some(waiter) = self.withdraw(ticket, false) else {
             return;
         };
         let verdicts = self
@@ -242,7 +257,7 @@ impl Engine {
             verdict.deficit =
                 (verdict.deficit - verdict.scale.grains(part.cost)).max(Default::default());
         }
-        self.withdraw(ticket);
+        self.withdraw(ticket, verdicts.iter().all(Verdict::is_allowed));
         self.waiters.decided.push_back((ticket, verdicts));
         true
     }

@@ -13,6 +13,8 @@ use crate::wire::Need;
 
 /// With no overshoot to absorb an imbalance, shares are levelled to within this many tokens in all.
 const LEAST_IMBALANCE: f64 = 1.0 / 32.0;
+/// A share's gap is spread over at most this many others at a time.
+const MOST_LEVELLERS: usize = 8;
 
 /// What to ask one lender for.
 #[derive(Clone, Copy)]
@@ -98,14 +100,7 @@ impl Desk {
         };
         let mut missing = caution * lacking - expected;
         if missing <= 0.0 {
-            // What is under way from afar may not come; a neighbour's tokens surely will.
-            let restocked = |offer: &&Offer| {
-                offer.restocked && offer.is_near(cx) && offer.urgently_asked == 0.0
-            };
-            if let Some(offer) = offers.iter().find(restocked) {
-                let request = Request::tokens(lacking.min(room), need, true).counting_on(0.0);
-                self.ask(bucket, cx, offer.node, request);
-            }
+            self.ask_neighbours(bucket, cx, lacking.min(room), need, offers);
             return Instant::MAX;
         }
         if expected >= 4.0 {
@@ -142,7 +137,37 @@ impl Desk {
                 break;
             }
         }
+        self.ask_neighbours(bucket, cx, lacking.min(room), need, offers);
         retry
+    }
+
+    /// What is under way from afar may not come, or may go to a neighbour. So each neighbour is
+    /// asked too: it calls when it has tokens, and is then asked again.
+    fn ask_neighbours(
+        &mut self,
+        bucket: &Bucket<'_>,
+        cx: &mut Context<'_>,
+        tokens: f64,
+        need: Need,
+        offers: &[Offer],
+    ) {
+        let is_awaited = |desk: &Self, offer: &Offer| {
+            let mut asks = desk.borrowing.asks.iter();
+            asks.any(|pending| {
+                pending.lender == offer.node && matches!(pending.ask.need, Need::Now { .. })
+            })
+        };
+        let gone_far = (offers.iter()).any(|offer| !offer.is_near(cx) && is_awaited(self, offer));
+        for offer in offers {
+            let will_call = cx.now < offer.courted + bucket.quota.max_wait;
+            if offer.is_near(cx)
+                && (offer.restocked || (gone_far && !will_call))
+                && !is_awaited(self, offer)
+            {
+                let request = Request::tokens(tokens, need, true).counting_on(0.0);
+                self.ask(bucket, cx, offer.node, request);
+            }
+        }
     }
 
     /// Fetches ahead, from the nearest holders.
@@ -161,6 +186,7 @@ impl Desk {
         let pressed = spare < outlook.ahead / 2.0 + outlook.drain && !bucket.is_hammered();
         let urgent = pressed || self.stance.tight;
         let mut offers = self.offers(bucket, cx, outlook);
+        offers.retain(|offer| !offer.busy);
         if self.stance.tight
             && self.stance.dependent
             && offers.first().is_some_and(|offer| offer.is_near(cx))
@@ -216,7 +242,13 @@ impl Desk {
             offer.responsive && offer.rest_until <= cx.now && offer.tokens > own + tolerated
         });
         offers.sort_by(|a, b| b.tokens.total_cmp(&a.tokens));
-        let each = (gap / offers.len().max(1) as f64).max(tolerated.min(gap));
+        // Borrowers without a share spread their demand over the holders by themselves.
+        let most = if outlook.own_part < 0.5 {
+            2
+        } else {
+            MOST_LEVELLERS
+        };
+        let each = (gap / offers.len().clamp(1, most) as f64).max(tolerated.min(gap));
         let floor = (own + gap / 2.0)
             .min(outlook.share * outlook.fill - tolerated)
             .max(0.0);

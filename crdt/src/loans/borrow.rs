@@ -11,6 +11,9 @@ use crate::table::{Bucket, Slice};
 use crate::time::Instant;
 use crate::wire::{Ask, Grant, LoanId, Message, Report};
 
+/// After this many resends of an ask they slow down, and its lender is not counted on.
+pub(super) const PROMPT_RESENDS: u32 = 3;
+
 /// An ask that has not been answered.
 pub(super) struct Pending {
     pub(super) lender: NodeId,
@@ -19,6 +22,7 @@ pub(super) struct Pending {
     /// One drift window after it was first sent, however often it is sent again.
     ends: Instant,
     resend_at: Instant,
+    pub(super) resends: u32,
     /// The tokens that it is counted on for: none once it is overdue.
     pub(super) expected: f64,
 }
@@ -126,6 +130,7 @@ impl Desk {
             ask,
             ends,
             resend_at,
+            resends: 0,
             expected,
         });
     }
@@ -143,8 +148,15 @@ impl Desk {
                 .peers
                 .get(pending.lender)
                 .filter(|link| link.run == pending.run);
-            let wait =
-                link.map(|link| link.patience() * if link.is_responsive(cx.now) { 1 } else { 4 });
+            let wait = link.map(|link| {
+                let doublings = if link.is_responsive(cx.now) { 0 } else { 2 };
+                link.patience()
+                    * (1 << pending
+                        .resends
+                        .saturating_sub(PROMPT_RESENDS)
+                        .clamp(doublings, 4))
+            });
+            pending.resends += 1;
             pending.resend_at = wait.map_or(Instant::MAX, |wait| cx.now + wait);
             pending.expected = 0.0;
             if wait.is_some() {
@@ -264,7 +276,7 @@ impl Desk {
             if !due {
                 continue;
             }
-            let late = loan.ends < cx.now + patience + beat * 2;
+            let late = loan.ends < cx.now + patience + beat * 3 / 2;
             let report = self.report(loan);
             let loan = &mut self.borrowing.loans[at];
             (loan.round, loan.renewing) = (loan.round + 1, Some(cx.now));

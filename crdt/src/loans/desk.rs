@@ -6,8 +6,8 @@ use std::collections::{BinaryHeap, VecDeque};
 use hashbrown::HashMap;
 
 use super::borrow::Borrowing;
+use super::demand::Demand;
 use super::lend::Lending;
-use super::outlook::Demand;
 use super::plan::Stance;
 use super::sources::Sources;
 use crate::engine::Ticket;

@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 
 use hashbrown::HashMap;
 
+use super::demand::STEADY_CHECKS;
 use super::desk::{Desk, DeskId};
-use super::outlook::{Outlook, STEADY_CHECKS};
+use super::outlook::Outlook;
 use super::{Context, lender_term};
 use crate::amount::{Amount, Grains, Part};
 use crate::ids::{NodeId, Run};
@@ -37,13 +38,30 @@ struct Lent {
 pub(super) struct Lending {
     loans: Vec<Lent>,
     last_recall: Option<Instant>,
-    /// Desks whose checks may still be waiting after this one ran out, and until when.
-    suitors: Vec<(NodeId, DeskId, Instant)>,
+    suitors: Vec<Suitor>,
+}
+
+/// A desk whose checks may still be waiting after this one ran out.
+struct Suitor {
+    node: NodeId,
+    desk: DeskId,
+    until: Instant,
+    /// The least that is worth calling it for. It would be refused less, and be called again.
+    least: Amount,
 }
 
 impl Lending {
     pub(super) fn count(&self) -> usize {
         self.loans.iter().filter(|loan| !loan.ended).count()
+    }
+
+    /// When refill will have made enough to call a suitor that is still waiting then.
+    pub(super) fn next_call(&self, bucket: &Bucket<'_>) -> Option<Instant> {
+        let call = |suitor: &Suitor| {
+            let at = bucket.time_on_hand(bucket.quota.grains(suitor.least));
+            (bucket.now() < at && at < suitor.until).then_some(at)
+        };
+        self.suitors.iter().filter_map(call).min()
     }
 
     /// When a loan next ends or is forgotten; `None` if there is none.
@@ -86,6 +104,13 @@ impl Answers {
     }
 }
 
+impl Need {
+    /// The need for which a lender digs deepest.
+    const ANY: Self = Self::Now {
+        lacking: Amount::ZERO,
+    };
+}
+
 impl Grant {
     pub(crate) fn nothing(loan: LoanId, round: u32) -> Self {
         Self {
@@ -94,6 +119,7 @@ impl Grant {
             slice: Slice::EMPTY,
             spare_tokens: Sixteenths::default(),
             spare_rate: Part::ZERO,
+            busy: false,
         }
     }
 }
@@ -163,24 +189,34 @@ impl Desk {
         if let Need::Now { lacking } = ask.need {
             // A part of what is lacking may be stranded there. It goes only if the rest can come
             // from other holders, and it would not soon be spent here.
-            let busy = outlook.evidence >= STEADY_CHECKS
+            let in_demand = outlook.evidence >= STEADY_CHECKS
                 && outlook.demand > outlook.rate * bucket.share().fraction()
                 && self.queue.is_empty();
-            let scrap = slice.room < lacking.min(Amount::TOKEN) && busy && bucket.is_fast();
-            if scrap || (bucket.share() == Part::WHOLE && slice.room < lacking) {
+            let least = if bucket.share() == Part::WHOLE {
+                lacking
+            } else if in_demand && bucket.is_fast() {
+                lacking.min(Amount::TOKEN)
+            } else {
+                Amount::ZERO
+            };
+            if slice.room < least {
                 slice.room = Amount::ZERO;
             }
-            if slice.room < lacking {
+            // Whatever comes to a busy lender is spent there, so it neither recalls nor calls.
+            if slice.room < lacking && !outlook.busy {
                 self.recall(cx, borrower);
             }
-            self.lending.suitors.retain(|suitor| suitor.0 != borrower);
+            self.lending
+                .suitors
+                .retain(|suitor| suitor.node != borrower);
             // One that got all there was may lack more.
-            if slice.room < ask.want.room || slice.room == spare.room {
-                self.lending.suitors.push((
-                    borrower,
-                    ask.loan.desk,
-                    cx.now + bucket.quota.max_wait,
-                ));
+            if (slice.room < ask.want.room || slice.room == spare.room) && !outlook.busy {
+                self.lending.suitors.push(Suitor {
+                    node: borrower,
+                    desk: ask.loan.desk,
+                    until: cx.now + bucket.quota.max_wait,
+                    least: least.max(Amount(Amount::TOKEN.0 / 2)),
+                });
             }
         }
         if slice != Slice::EMPTY {
@@ -202,7 +238,7 @@ impl Desk {
             cx.totals.lent += 1;
             if ask.dependent {
                 self.demand
-                    .add(1, slice.room.tokens().min(outlook.share), cx.now);
+                    .add_loan(slice.room.tokens().min(outlook.share), cx.now);
             }
         }
         self.grant(bucket, &outlook, ask.loan, 0, slice)
@@ -216,20 +252,14 @@ impl Desk {
         round: u32,
         slice: Slice,
     ) -> Grant {
-        let spare = self.spare(
-            bucket,
-            outlook,
-            Need::Now {
-                lacking: Amount::ZERO,
-            },
-            false,
-        );
+        let spare = self.spare(bucket, outlook, Need::ANY, false);
         Grant {
             loan,
             round,
             slice,
             spare_tokens: Sixteenths::of(spare.room),
             spare_rate: spare.rate,
+            busy: outlook.busy,
         }
     }
 
@@ -273,40 +303,24 @@ impl Desk {
         cx: &mut Context<'_>,
         outlook: &Outlook,
     ) -> bool {
-        self.lending.suitors.retain(|suitor| suitor.2 > cx.now);
+        self.lending.suitors.retain(|suitor| suitor.until > cx.now);
         let round_trip = |node| cx.peers.get(node).and_then(|link| link.round_trip());
         let nearest = self
             .lending
             .suitors
             .iter()
-            .filter_map(|suitor| round_trip(suitor.0))
+            .filter_map(|suitor| round_trip(suitor.node))
             .min();
-        let spare = self
-            .spare(
-                bucket,
-                outlook,
-                Need::Now {
-                    lacking: Amount::ZERO,
-                },
-                false,
-            )
-            .room;
         let Some(nearest) = nearest.filter(|_| outlook.on_hand - outlook.waiting >= 0.5) else {
             return false;
         };
-        if spare.tokens() >= 0.5 {
-            for (node, desk, _) in std::mem::take(&mut self.lending.suitors) {
-                let haste = self.haste(cx, true);
-                cx.peers.send(
-                    node,
-                    Message::Restocked {
-                        desk,
-                        spare: Sixteenths::of(spare),
-                    },
-                    haste,
-                );
-            }
+        let spare = self.spare(bucket, outlook, Need::ANY, false).room;
+        let mut suitors = std::mem::take(&mut self.lending.suitors);
+        for Suitor { node, desk, .. } in suitors.extract_if(.., |suitor| suitor.least <= spare) {
+            let (spare, haste) = (Sixteenths::of(spare), self.haste(cx, true));
+            (cx.peers).send(node, Message::Restocked { desk, spare }, haste);
         }
+        self.lending.suitors = suitors;
         nearest < cx.farthest / 8
     }
 

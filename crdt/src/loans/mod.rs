@@ -3,12 +3,12 @@
 //! Safety is in [`lend`] and [`borrow`], and rests on two rules. A lender counts a loan against
 //! its share until the borrower has reported it given up, or until it must have ended. A borrower
 //! lets go one drift window after it *asked*, which is before the lender granted. Everything in
-//! [`outlook`], [`sources`], [`plan`] and [`asks`] is heuristic: it
-//! decides how well the limit is used,
-//! never whether it holds.
+//! [`demand`], [`outlook`], [`sources`], [`plan`] and [`asks`] is heuristic: it decides how well
+//! the limit is used, never whether it holds.
 
 mod asks;
 mod borrow;
+mod demand;
 mod desk;
 mod lend;
 mod outlook;

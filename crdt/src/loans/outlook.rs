@@ -1,6 +1,7 @@
 //! What a key is expected to need on this node. These are estimates, in tokens and seconds.
 
 use super::Context;
+use super::demand::STEADY_CHECKS;
 use super::desk::Desk;
 use crate::amount::Part;
 use crate::policy::Algorithm;
@@ -12,99 +13,14 @@ use crate::verdict::MOMENT;
 const HEADROOM: f64 = 1.25;
 /// A key whose shares are less full than this is at its limit.
 const SATURATED: f64 = 0.3;
-/// About how many checks the demand is averaged over.
-const MEMORY: f64 = 48.0;
-/// Fewer recent checks than this are no ground for fetching ahead.
-pub(super) const STEADY_CHECKS: f64 = 4.0;
-/// A gap in which this many checks were due is not chance.
-const GONE_AFTER: f64 = 8.0;
+/// A share that refills this many tokens a drift window is brisk. Only then is its refill lent:
+/// below that, renewing it costs more messages than fetching its tokens does.
+pub(super) const BRISK_REFILL: f64 = 2.0;
 /// How many standard deviations of Poisson demand the tokens fetched ahead cover.
 const DEVIATIONS: f64 = 2.5;
-
-/// Checks and their tokens over seconds, all fading.
-#[derive(Clone, Copy, Default)]
-struct Average {
-    checks: f64,
-    tokens: f64,
-    seconds: f64,
-}
-
-impl Average {
-    fn add(&mut self, more: Self, memory: f64) {
-        let fade = memory / (memory + more.seconds);
-        self.checks = (self.checks + more.checks) * fade;
-        self.tokens = (self.tokens + more.tokens) * fade;
-        self.seconds = (self.seconds + more.seconds) * fade;
-    }
-
-    /// A burst of one instant counts as spread over a little time.
-    fn span(self, window: f64) -> f64 {
-        self.seconds.max(window * 0.075)
-    }
-}
-
-/// What is asked of this node: an average that is long enough to be steady, and starts again
-/// when the traffic changes by more than chance would.
-pub(super) struct Demand {
-    long: Average,
-    short: Average,
-    unsampled: Average,
-    updated: Instant,
-    /// When tokens were last asked for.
-    pub(super) last: Option<Instant>,
-}
-
-impl Demand {
-    pub(super) fn new(now: Instant) -> Self {
-        let none = Average::default();
-        Self {
-            long: none,
-            short: none,
-            unsampled: none,
-            updated: now,
-            last: None,
-        }
-    }
-
-    pub(super) fn add(&mut self, checks: u32, tokens: f64, at: Instant) {
-        self.last = self.last.max(Some(at));
-        self.unsampled.checks += f64::from(checks);
-        self.unsampled.tokens += tokens;
-    }
-
-    /// When a gap in the traffic will have become too long for chance.
-    pub(super) fn gone_at(&self, window: f64) -> Instant {
-        let gap = (GONE_AFTER * self.long.span(window) / self.long.checks).max(window / 16.0);
-        self.last
-            .zip(std::time::Duration::try_from_secs_f64(gap).ok())
-            .map_or(Instant::MAX, |(last, gap)| last + gap)
-    }
-
-    fn sample(&mut self, now: Instant, window: f64) -> Average {
-        let mut sample = std::mem::take(&mut self.unsampled);
-        sample.seconds = now
-            .since(std::mem::replace(&mut self.updated, now))
-            .as_secs_f64();
-        let pace = self.long.checks / self.long.span(window);
-        if pace == 0.0 || self.gone_at(window) <= now {
-            // The traffic has yet to come, or has gone elsewhere.
-            (self.long, self.short, sample.seconds) = Default::default();
-            if pace > 0.0 {
-                sample = Average::default();
-            }
-        }
-
-        let memory = MEMORY * self.long.seconds / self.long.checks.max(1.0);
-        self.long
-            .add(sample, memory.clamp(window * 0.3, window * 3.0));
-        self.short.add(sample, window * 0.1);
-        let expected = pace * self.short.span(window);
-        if self.short.checks > expected + 4.0 * expected.sqrt() + 2.0 {
-            self.long = self.short;
-        }
-        self.long
-    }
-}
+/// A small share would run out before its traffic is known to be steady, so until then it keeps
+/// enough for this many checks.
+const FIRST_CHECKS: f64 = 3.0;
 
 pub(super) struct Outlook {
     pub(super) on_hand: f64,
@@ -120,6 +36,8 @@ pub(super) struct Outlook {
     /// The seconds that it takes to get tokens from the farthest node.
     pub(super) reach: f64,
     pub(super) demand: f64,
+    /// The part of it that is this node's own checks, and not its borrowers'.
+    pub(super) own_part: f64,
     /// The checks that the demand estimate rests on.
     pub(super) evidence: f64,
     /// The tokens to have on hand, so that no check waits while more are fetched.
@@ -127,6 +45,10 @@ pub(super) struct Outlook {
     /// How much of that is for demand beyond the refill here, not for chance.
     pub(super) drain: f64,
     pub(super) wanted_rate: Part,
+    /// The checks here have taken all of a brisk refill for a drift window, which no burst does.
+    pub(super) busy: bool,
+    /// When the demand last rose by more than chance would.
+    pub(super) surged: Instant,
 }
 
 impl Desk {
@@ -146,8 +68,7 @@ impl Desk {
         let window = cx.drift_window().as_secs_f64();
         let rate = quota.limit().per_second();
         let average = self.demand.sample(cx.now, window);
-        let asked = average.tokens / average.span(window);
-        let cost = average.tokens / average.checks.max(1.0);
+        let (asked, cost, own) = (average.pace(window), average.cost(), average.own_part());
         let demand = if rate > 0.0 { asked.min(rate) } else { asked };
 
         let on_hand = quota.tokens(bucket.on_hand());
@@ -169,19 +90,20 @@ impl Desk {
             _ => rate * bucket.rate().fraction(),
         };
         let reach = (cx.farthest + cx.peers.pacer.beat()).as_secs_f64();
-        let steady = average.checks >= STEADY_CHECKS && self.stance.frugal_until <= cx.now;
+        let brisk = quota.algorithm().is_bucket()
+            && rate * bucket.share().fraction() * window >= BRISK_REFILL;
+        let recent = self.demand.last > Some(cx.now.before(cx.drift_window() / 4));
         let drain = (demand - inflow).max(0.0) * reach;
-        // A node that has borrowed refill must stay short of full, or it would spill that.
-        let deviations = if bucket.rate() > bucket.share() {
-            1.0
-        } else {
-            DEVIATIONS
-        };
-        let wanted = drain + deviations * (demand * reach * cost).sqrt();
-        // Tokens fetched ahead are kept from everyone else, so a node takes only its part of them.
-        let part = if rate > 0.0 { demand / rate } else { 0.25 };
-        let ahead = if steady {
+        let ahead = if self.stance.frugal_until > cx.now {
+            0.0
+        } else if average.checks >= STEADY_CHECKS && self.demand.lasts(cx.drift_window()) {
+            // A borrower that finds nothing here by chance asks next door, so it needs no margin.
+            let wanted = drain + DEVIATIONS * (demand * own * reach * cost).sqrt();
+            // Tokens fetched ahead are kept from everyone else, so a node takes only its part.
+            let part = if rate > 0.0 { demand / rate } else { 0.25 };
             wanted.min(everywhere * part).floor()
+        } else if brisk && recent && own > 0.5 && fill > 0.5 {
+            (FIRST_CHECKS * cost).min(share).floor()
         } else {
             0.0
         };
@@ -196,6 +118,13 @@ impl Desk {
             Part::ZERO
         };
         let evidence = average.checks;
+        let outrun = brisk
+            && evidence >= STEADY_CHECKS
+            && demand * own > inflow
+            && on_hand < (share / 2.0).max(share.min(FIRST_CHECKS));
+        let since = self.stance.outrun_since.unwrap_or(cx.now);
+        self.stance.outrun_since = outrun.then_some(since);
+        let busy = outrun && since + cx.drift_window() <= cx.now;
         Outlook {
             on_hand,
             waiting,
@@ -205,10 +134,13 @@ impl Desk {
             rate,
             reach,
             demand,
+            own_part: own,
             evidence,
             ahead,
             drain,
             wanted_rate,
+            busy,
+            surged: self.demand.surged,
         }
     }
 }

@@ -1,8 +1,9 @@
 //! A desk's review: what to have, what to give back, and when to look again.
 
 use super::Context;
+use super::demand::STEADY_CHECKS;
 use super::desk::Desk;
-use super::outlook::{Outlook, STEADY_CHECKS};
+use super::outlook::{BRISK_REFILL, Outlook};
 use super::sources::Offer;
 use crate::amount::{Amount, Grains, Part};
 use crate::ids::NodeId;
@@ -11,9 +12,6 @@ use crate::policy::Algorithm;
 use crate::table::{Bucket, Slice};
 use crate::time::Instant;
 
-/// Refill is lent only where a share's is at least this many tokens a drift window. Below that,
-/// renewing it costs more messages than fetching its tokens does.
-const LEAST_LENT_REFILL: f64 = 2.0;
 /// The tokens fetched ahead are topped up when they fall to this part.
 pub(super) const TOP_UP_AT: f64 = 0.7;
 
@@ -36,6 +34,8 @@ pub(super) struct Stance {
     pub(super) courted_until: Instant,
     /// A neighbour wants the surplus, which it gets through this node's own share.
     relaying_until: Instant,
+    /// Since when the checks here have outrun a brisk refill and kept the hand low.
+    pub(super) outrun_since: Option<Instant>,
     /// The node gets its tokens from the holders' refill, not from refill of its own.
     pub(super) dependent: bool,
 }
@@ -91,6 +91,7 @@ impl Desk {
         if outlook.waiting > outlook.on_hand.max(0.0) {
             let own = bucket.time_on_hand(bucket.quota.cost(head as u64));
             let mut offers = self.offers(bucket, cx, &outlook);
+            offers.retain(|offer| !offer.busy);
             // What this node has lent may come back, or be reported spent.
             let cut_off = offers.is_empty()
                 && (self.sources.has_any() || outlook.share == 0.0)
@@ -123,6 +124,10 @@ impl Desk {
         }
         self.ask_for_refill(bucket, cx, &outlook, wanted_rate);
         self.renew_loans(bucket, cx);
+        if self.stance.outrun_since.is_some() {
+            // The key is at its limit, even if stale views hide that.
+            bucket.hurry_gossip();
+        }
         self.set_alarms(bucket, &outlook);
 
         next = next.min(self.next_review(bucket, cx, &outlook));
@@ -157,6 +162,7 @@ impl Desk {
             holds_ahead.then(|| self.demand.gone_at(cx.drift_window().as_secs_f64())),
             future(self.stance.courted_until).filter(|_| self.stance.levelling),
             self.lending.next_due(cx),
+            self.lending.next_call(bucket),
         ];
         times
             .into_iter()
@@ -201,7 +207,7 @@ impl Desk {
     /// How much of the rate to have, borrowed refill included; zero to borrow none.
     fn rate_to_have(&self, bucket: &Bucket<'_>, cx: &Context<'_>, outlook: &Outlook) -> Part {
         let share = outlook.rate * self.sources.share.fraction();
-        let worthwhile = share * cx.drift_window().as_secs_f64() >= LEAST_LENT_REFILL;
+        let worthwhile = share * cx.drift_window().as_secs_f64() >= BRISK_REFILL;
         let borrowing = bucket
             .pool()
             .is_some_and(|pool| pool.borrowed.rate > Part::ZERO);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Context;
-use super::borrow::Pending;
+use super::borrow::{PROMPT_RESENDS, Pending};
 use super::outlook::Outlook;
 use crate::amount::{Amount, Part};
 use crate::ids::{Name, NodeId};
@@ -13,15 +13,41 @@ use crate::wire::{Ask, Grant, Need};
 /// A holder that runs out is left alone for a time that doubles, in this many steps, up to the
 /// drift window.
 const MOST_DOUBLINGS: u32 = 7;
+/// For how many drift windows at most a holder's word is relied on.
+const LONGEST_BELIEF: u32 = 8;
+
+/// What a holder last said that it could spare.
+#[derive(Clone, Copy)]
+struct Told {
+    tokens: f64,
+    rate: Part,
+    at: Instant,
+    /// Since when it has said that it spends all of its own refill.
+    busy_since: Option<Instant>,
+}
+
+impl Told {
+    /// It holds for a drift window. A holder that has been busy for longer is taken to stay so for
+    /// as long again, unless the traffic here has shifted or a full view shows refill going spare.
+    fn holds(&self, outlook: &Outlook, cx: &Context<'_>) -> bool {
+        let since = self.busy_since.filter(|_| outlook.fill < 0.95);
+        let busy = since.map_or(Duration::ZERO, |since| {
+            self.at.since(since.max(outlook.surged))
+        });
+        let window = cx.drift_window();
+        cx.now.since(self.at) < (window + busy).min(window * LONGEST_BELIEF)
+    }
+}
 
 struct Source {
     node: NodeId,
-    /// What it last said that it could spare, and when.
-    told: Option<(f64, Part, Instant)>,
+    told: Option<Told>,
     /// How often in a row it had next to nothing.
     empty: u32,
     /// It has said that it has tokens again, and has not answered an ask since.
     restocked: bool,
+    /// When it last had too little for a waiting check.
+    courted: Instant,
     rest_until: Instant,
 }
 
@@ -38,6 +64,9 @@ pub(super) struct Offer {
     pub(super) rest_until: Instant,
     pub(super) responsive: bool,
     pub(super) restocked: bool,
+    pub(super) courted: Instant,
+    /// It spends all of its own refill.
+    pub(super) busy: bool,
     round_trip: Duration,
 }
 
@@ -74,6 +103,7 @@ impl Sources {
                 told: None,
                 empty: 0,
                 restocked: false,
+                courted: Instant::ZERO,
                 rest_until: Instant::ZERO,
             })
             .collect();
@@ -114,24 +144,26 @@ impl Sources {
             if round_trip > window * 9 / 10 {
                 return None;
             }
-            let (mut tokens, mut rate) =
-                match source.told.filter(|told| cx.now.since(told.2) < window) {
-                    Some((tokens, rate, at)) => (
-                        (tokens + refill * cx.now.since(at).as_secs_f64()).min(room),
-                        rate,
-                    ),
-                    None => (room * outlook.fill, self.share),
-                };
-            let mut urgently_asked = 0.0;
-            for Pending { ask, .. } in asks.iter().filter(|pending| pending.lender == source.node) {
+            let told = source.told.filter(|told| told.holds(outlook, cx));
+            let (mut tokens, mut rate) = match told {
+                Some(told) => {
+                    let gained = refill * cx.now.since(told.at).as_secs_f64();
+                    ((told.tokens + gained).min(room), told.rate)
+                }
+                None => (room * outlook.fill, self.share),
+            };
+            let (mut urgently_asked, mut responsive) = (0.0, link.is_responsive(cx.now));
+            for Pending { ask, resends, .. } in
+                asks.iter().filter(|pending| pending.lender == source.node)
+            {
+                responsive &= *resends < PROMPT_RESENDS;
                 rate -= ask.want.rate.min(rate);
                 tokens = (tokens - ask.want.room.tokens()).max(0.0);
                 if matches!(ask.need, Need::Now { .. }) {
                     urgently_asked += ask.want.room.tokens();
                 }
             }
-            let (node, rest_until, responsive) =
-                (source.node, source.rest_until, link.is_responsive(cx.now));
+            let (node, rest_until) = (source.node, source.rest_until);
             Some(Offer {
                 node,
                 tokens,
@@ -140,6 +172,8 @@ impl Sources {
                 rest_until,
                 responsive,
                 restocked: source.restocked,
+                courted: source.courted,
+                busy: told.is_some_and(|told| told.busy_since.is_some() && !source.restocked),
                 round_trip,
             })
         };
@@ -169,13 +203,18 @@ impl Sources {
         let Some(source) = self.holders.iter_mut().find(|source| source.node == node) else {
             return;
         };
-        source.told = Some((
-            grant.spare_tokens.amount().tokens(),
-            grant.spare_rate,
-            cx.now,
-        ));
+        let busy_since = source.told.and_then(|told| told.busy_since);
+        source.told = Some(Told {
+            tokens: grant.spare_tokens.amount().tokens(),
+            rate: grant.spare_rate,
+            at: cx.now,
+            busy_since: grant.busy.then(|| busy_since.unwrap_or(cx.now)),
+        });
         let Some(ask) = ask else { return };
         source.restocked = false;
+        if matches!(ask.need, Need::Now { .. }) && grant.slice.room < ask.want.room {
+            source.courted = cx.now;
+        }
         if grant.slice.room >= ask.want.room {
             source.empty = 0;
         } else if source.rest_until <= cx.now {
@@ -193,8 +232,10 @@ impl Sources {
     pub(super) fn restocked(&mut self, node: NodeId, spare: Amount, now: Instant) {
         if let Some(source) = self.holders.iter_mut().find(|source| source.node == node) {
             source.restocked = true;
-            let rate = source.told.map_or(self.share, |told| told.1);
-            (source.told, source.rest_until) = (Some((spare.tokens(), rate, now)), now);
+            source.rest_until = now;
+            if let Some(told) = &mut source.told {
+                (told.tokens, told.at) = (spare.tokens(), now);
+            }
         }
     }
 
@@ -202,11 +243,8 @@ impl Sources {
     pub(super) fn returned(&mut self, node: NodeId, tokens: Amount, rate: Part) {
         let source = self.holders.iter_mut().find(|source| source.node == node);
         if let Some(told) = source.and_then(|source| source.told.as_mut()) {
-            *told = (
-                told.0 + tokens.tokens(),
-                (told.1 + rate).min(self.share),
-                told.2,
-            );
+            told.tokens += tokens.tokens();
+            told.rate = (told.rate + rate).min(self.share);
         }
     }
 }

@@ -319,9 +319,9 @@ impl Peers {
             peer: self.own,
             drift_window: self.drift_window,
         };
-        let round = self.round_wanted && (round || self.pacer.next_round() <= now);
+        let round = round || self.pacer.next_round() <= now;
         self.post_batches(round, now);
-        if round {
+        if round && self.round_wanted {
             self.round_wanted = false;
             self.now.clear();
             self.pacer.sent_round(now);

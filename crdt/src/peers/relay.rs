@@ -35,6 +35,8 @@ pub(super) struct Relays {
     for_neighbours: Vec<Held>,
     /// The other relays are not written to again before this.
     rested_at: Instant,
+    /// When the cell's batch wants a round.
+    cell_due: Option<Instant>,
 }
 
 /// A bulletin that waits for the next batch.
@@ -48,6 +50,10 @@ struct Held {
 
 impl Relays {
     pub(super) fn next_wake(&self) -> Instant {
+        self.others_due().min(self.cell_due.unwrap_or(Instant::MAX))
+    }
+
+    fn others_due(&self) -> Instant {
         if self.for_others.is_empty() {
             Instant::MAX
         } else {
@@ -125,19 +131,22 @@ impl Peers {
     }
 
     /// Sends encoded deltas of one policy to every peer until they arrive.
-    pub(crate) fn publish(&mut self, policy: PolicyTag, deltas: &[u8], now: Instant) {
+    pub(crate) fn publish(&mut self, policy: PolicyTag, deltas: &[u8], urgent: bool, now: Instant) {
         let bulletin = Bulletin {
             origin: self.own,
             incarnation: fold(self.incarnation),
             number: self.journal.end(),
             age: Millis(0),
+            urgent,
             policy,
             deltas,
         };
         let parcel = |hop| Arc::from(Contents::Bulletins(hop, vec![bulletin]).encode());
         self.journal.push(parcel(Hop::Direct), now);
         match self.relays.own {
-            Some(relay) if relay == self.own => self.pass_on(Hop::Up, &bulletin, now),
+            Some(relay) if relay == self.own => {
+                self.pass_on(Hop::Up, &bulletin, Duration::ZERO, now)
+            }
             Some(relay) => self.post(relay, parcel(Hop::Up), Haste::Soon, now),
             None => {}
         }
@@ -184,8 +193,14 @@ impl Peers {
         new.then_some(link)
     }
 
-    /// Queues a bulletin that has made `hop` for the hops that follow.
-    pub(crate) fn pass_on(&mut self, hop: Hop, bulletin: &Bulletin<'_>, written: Instant) {
+    /// Queues a bulletin that has made `hop`, and is `age` old, for the hops that follow.
+    pub(crate) fn pass_on(
+        &mut self,
+        hop: Hop,
+        bulletin: &Bulletin<'_>,
+        age: Duration,
+        now: Instant,
+    ) {
         if matches!(hop, Hop::Direct | Hop::Down) {
             return;
         }
@@ -195,25 +210,33 @@ impl Peers {
                 ..*bulletin
             },
             deltas: bulletin.deltas.into(),
-            written,
+            written: now.before(age),
         };
         if hop == Hop::Up && !self.relays.others.is_empty() {
             self.relays.for_others.push(held.clone());
         }
         self.relays.for_neighbours.push(held);
-        self.round_wanted = true;
+        let due = if bulletin.urgent {
+            now
+        } else {
+            self.pacer.next_beat(now + self.pacer.beat())
+        };
+        self.relays.cell_due = Some(self.relays.cell_due.map_or(due, |other| other.min(due)));
     }
 
-    /// Posts the batches that are due. The relays are few and are written to several times a beat;
-    /// the cell waits for a `round`.
+    /// Posts the batches that are due. The relays are few and are written to several times a beat.
+    /// The cell waits for a `round`, and if nothing is urgent, for every other beat.
     pub(super) fn post_batches(&mut self, round: bool, now: Instant) {
-        if self.relays.next_wake() <= now {
+        if self.relays.cell_due.take_if(|due| *due <= now).is_some() {
+            self.round_wanted = true;
+        }
+        if self.relays.others_due() <= now {
             self.relays.rested_at = now + self.pacer.beat() / 4;
             let held = std::mem::take(&mut self.relays.for_others);
             let to = self.relays.others.clone();
             self.post_batch(Hop::Across, &held, &to, Haste::Now, now);
         }
-        if round && !self.relays.for_neighbours.is_empty() {
+        if round && self.relays.cell_due.is_none() && !self.relays.for_neighbours.is_empty() {
             let held = std::mem::take(&mut self.relays.for_neighbours);
             let mut to = self.relays.neighbours.clone();
             to.retain(|&node| held.iter().any(|held| held.label.origin != node));

@@ -14,8 +14,8 @@ pub const MAX_TOKENS: u64 = 1_000_000_000_000;
 const LEAST_SHARE: i64 = 4;
 /// or one token and this many a second: loans cannot carry a high rate through a small bucket.
 const LEAST_REFILL: u128 = 3;
-/// It gets no more than this, since a busy key's chatter grows with its holders.
-const MOST_HOLDERS: usize = 36;
+/// A busy key's chatter grows with its holders, so only shares of twice the least go past the first.
+const MOST_HOLDERS: std::ops::RangeInclusive<i64> = 36..=128;
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -189,7 +189,8 @@ impl Quota {
             .unwrap_or(i64::MAX)
             .min(room);
         let shares = usize::try_from((room / LEAST_SHARE).max(by_refill)).unwrap_or(usize::MAX);
-        shares.min(members).clamp(1, MOST_HOLDERS)
+        let most = (room / (2 * LEAST_SHARE)).clamp(*MOST_HOLDERS.start(), *MOST_HOLDERS.end());
+        shares.min(members).clamp(1, most as usize)
     }
 
     /// The longest step of the clock that the key is read by. The bound grows by the rate times

@@ -79,6 +79,27 @@ impl Bucket<'_> {
         })
     }
 
+    /// Has what is unsent go with the next round, whatever the view says.
+    pub(crate) fn hurry_gossip(&mut self) {
+        if self.entry.unsent > 0 {
+            self.entry.marks |= Mark::News.bit();
+        }
+    }
+
+    /// Counts a spend that has just been made from when its check arrived, `waited` ago, as one
+    /// bucket would have: a slow key's next token is then due when its client expects it.
+    /// `ahead` is what refill had to make up for then before it would spill.
+    pub(crate) fn backdate(&mut self, cost: u64, waited: Duration, ahead: Grains) {
+        if !self.quota.algorithm().is_bucket() || self.is_fast() {
+            return;
+        }
+        let spilled = (self.refill(waited) - ahead).clamp(Grains::ZERO, self.quota.cost(cost));
+        self.entry.view -= spilled.min(self.view_deficit());
+        if self.entry.unsent_since.age(self.now) < waited {
+            self.entry.unsent_since = Tick::of(self.now.before(waited));
+        }
+    }
+
     /// Whether nobody need hear of what was spent here. A full view is not enough for that, as
     /// each of many nodes could be spending the whole rate: the share must be nearly full too.
     fn is_covered(&self) -> bool {
@@ -136,8 +157,9 @@ impl Bucket<'_> {
             (older - self.refill(arrival.gap)).min(theirs - fresh)
         };
 
-        // The age was rounded down, and the view errs towards allowing.
-        let age = delta.age.duration() + Duration::from_millis(1) + arrival.delay;
+        // The age was rounded down, the delay is an estimate, and the view errs towards allowing.
+        let age =
+            delta.age.duration() + Duration::from_millis(1) + arrival.delay + arrival.delay / 8;
         let before = self.view_deficit();
         let mut after = before + self.uncovered(fresh, age) + missed.max(Grains::ZERO);
         after = after.max(theirs.min(before + fresh + older));

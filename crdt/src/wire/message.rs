@@ -84,6 +84,8 @@ pub(crate) struct Bulletin<'a> {
     pub(crate) number: u64,
     /// How old it was when its parcel was written.
     pub(crate) age: Millis,
+    /// Some key of it is near its limit or moving fast.
+    pub(crate) urgent: bool,
     pub(crate) policy: PolicyTag,
     /// Encoded [`Delta`]s, one after another.
     #[serde(serialize_with = "as_bytes")]
@@ -227,6 +229,8 @@ pub(crate) struct Grant {
     /// What the lender could still lend.
     pub(crate) spare_tokens: Sixteenths,
     pub(crate) spare_rate: Part,
+    /// The lender's own checks take all of its refill, as fast as it comes.
+    pub(crate) busy: bool,
 }
 
 /// What has become of a loan. What is kept only falls and what is returned only rises, so a

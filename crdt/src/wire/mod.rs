@@ -11,7 +11,7 @@ use crate::amount::{Amount, Part};
 use crate::table::Slice;
 
 /// The version of the protocol that this build speaks.
-pub const WIRE_VERSION: u8 = 2;
+pub const WIRE_VERSION: u8 = 3;
 
 /// The largest frame, in bytes.
 pub const MAX_FRAME: usize = 1 << 20;
