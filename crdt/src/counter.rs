@@ -111,17 +111,38 @@ impl GCounter {
 
     /// Joins `news` into its run's slot.
     pub(crate) fn merge(&mut self, news: Slot) -> Growth {
-        let known = self.get(news.run);
-        let totals = known.map_or(news.totals, |known| known.join(news.totals));
+        let (known, totals) = match self.slot_mut(news.run) {
+            Some(slot) => {
+                let known = slot.totals;
+                (slot.totals, slot.heard) = (known.join(news.totals), news.heard);
+                (Some(known), slot.totals)
+            }
+            None => {
+                let known = self.get(news.run);
+                let totals = known.map_or(news.totals, |known| known.join(news.totals));
+                self.put(Slot { totals, ..news });
+                (known, totals)
+            }
+        };
         let base = known
             .filter(|known| known.epoch == totals.epoch)
             .unwrap_or_default();
-        self.put(Slot { totals, ..news });
         Growth {
             spent: totals.spent - base.spent,
             refunded: totals.refunded - base.refunded,
             first: known.is_none(),
         }
+    }
+
+    /// The run's slot, if it is one of many.
+    fn slot_mut(&mut self, run: Run) -> Option<&mut Slot> {
+        let Self::Many(slots) = self else { return None };
+        let at = slots.binary_search_by_key(&run, |slot| slot.run).ok()?;
+        Some(&mut slots[at])
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        matches!(self, Self::Empty)
     }
 
     /// Retires the slots that `keep` turns down.

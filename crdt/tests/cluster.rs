@@ -242,8 +242,9 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..Default::default() })]
 
     #[test]
-    fn a_node_outlives_damaged_frames(damage in prop::collection::vec(any::<(prop::sample::Index, prop::sample::Index, u8)>(), 200)) {
-        let mut cluster = Cluster::of(3, "limit = '100/s'");
+    fn a_node_outlives_damaged_frames(damage in prop::collection::vec(any::<(prop::sample::Index, prop::sample::Index, u8)>(), 200), size in prop::sample::select(&[3, 3, 3, 12][..])) {
+        // Twelve nodes use a relay.
+        let mut cluster = Cluster::of(size, "limit = '100/s'");
         cluster.admitted(0, "k", 300);
         cluster.run(secs(1.0));
         let frames = std::mem::take(&mut cluster.frames);

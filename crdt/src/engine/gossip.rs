@@ -69,13 +69,10 @@ impl Engine {
                 let policy = bucket.policy();
                 if let Some(delta) = bucket.publish(epoch) {
                     let batches = batches.entry(policy).or_default();
-                    if batches.last().is_none_or(|last| last.len() >= PARCEL_BYTES) {
-                        batches.push(Vec::with_capacity(256));
+                    match batches.last_mut().filter(|last| last.len() < PARCEL_BYTES) {
+                        Some(last) => delta.append_to(last),
+                        None => delta.append_to(batches.push_mut(Vec::with_capacity(256))),
                     }
-                    batches
-                        .last_mut()
-                        .into_iter()
-                        .for_each(|last| delta.append_to(last));
                 }
             });
         }

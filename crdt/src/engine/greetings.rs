@@ -177,7 +177,7 @@ impl Engine {
     pub(super) fn republish(&mut self) {
         let own = self.membership.census.record(self.peers.own);
         let stale =
-            own.is_some_and(|own| own.catalog != Catalog::of(&self.sharing.policies).digest());
+            own.is_some_and(|own| own.catalog != Catalog::of(self.sharing.policies()).digest());
         if self.membership.phase == Phase::Seated && stale {
             self.publish(false);
         } else if matches!(self.membership.phase, Phase::Joining(_)) {
@@ -198,7 +198,9 @@ impl Engine {
             incarnation: self.peers.incarnation,
             version: (known + 1).max(self.peers.incarnation >> 1),
             left,
-            catalog: membership.census.learn(Catalog::of(&self.sharing.policies)),
+            catalog: membership
+                .census
+                .learn(Catalog::of(self.sharing.policies())),
         };
         membership.census.merge(&record, self.now);
         membership.census_changed = self.now;

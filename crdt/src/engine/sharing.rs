@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hashbrown::HashMap;
-
 use super::{Engine, WORK_PER_STEP};
 use crate::amount::Part;
 use crate::ids::PolicyId;
@@ -19,8 +17,8 @@ use crate::time::Instant;
 pub struct TooManyPolicies;
 
 pub(super) struct Sharing {
-    pub(super) policies: Policies,
-    ids: HashMap<PolicyTag, PolicyId>,
+    /// The table gets a copy once it has moved to the terms that follow from it.
+    registry: Registry,
     terms: Arc<Terms>,
     pub(super) version: u64,
     /// The next shard to move to the terms, until all have them.
@@ -32,8 +30,7 @@ pub(super) struct Sharing {
 impl Sharing {
     pub(super) fn new(clustered: bool, drift_window: Duration) -> Self {
         Self {
-            policies: Policies::default(),
-            ids: HashMap::new(),
+            registry: Registry::default(),
             terms: Arc::new(Terms {
                 rules: Vec::new(),
                 clustered,
@@ -45,12 +42,16 @@ impl Sharing {
         }
     }
 
+    pub(super) fn policies(&self) -> &Policies {
+        &self.registry.policies
+    }
+
     pub(super) fn terms(&self) -> &Arc<Terms> {
         &self.terms
     }
 
     pub(super) fn id(&self, tag: PolicyTag) -> Option<PolicyId> {
-        self.ids.get(&tag).copied()
+        self.registry.ids.get(&tag).copied()
     }
 
     pub(super) fn tag(&self, policy: PolicyId) -> Option<PolicyTag> {
@@ -86,7 +87,7 @@ impl Engine {
         policies: Policies,
     ) -> Result<(), TooManyPolicies> {
         self.tick(now);
-        let mut ids = self.sharing.ids.clone();
+        let mut ids = self.sharing.registry.ids.clone();
         for policy in policies.with_plans() {
             if !ids.contains_key(&policy.tag) {
                 ids.insert(
@@ -98,14 +99,13 @@ impl Engine {
         let adds = policies
             .with_plans()
             .iter()
-            .any(|policy| self.sharing.policies.tagged(policy.tag).is_none());
-        self.sharing.ids = ids.clone();
-        self.sharing.policies = policies.clone();
+            .any(|policy| self.sharing.registry.policies.tagged(policy.tag).is_none());
+        self.sharing.registry = Registry { policies, ids };
         self.renew_terms();
         while self.sharing.next_shard.is_some() {
             self.adopt_terms();
         }
-        *self.table.registry.write() = Registry { policies, ids };
+        *self.table.registry.write() = self.sharing.registry.clone();
         if self.clustered {
             self.republish();
             // Peers may have been counting a policy that is new here.
@@ -124,15 +124,15 @@ impl Engine {
             Part::WHOLE
         };
         let sharing = &mut self.sharing;
-        let mut rules = vec![None; sharing.ids.len()];
-        for policy in sharing.policies.with_plans() {
+        let mut rules = vec![None; sharing.registry.ids.len()];
+        for policy in sharing.registry.policies.with_plans() {
             let deals = self
                 .membership
                 .agreement
                 .rosters()
                 .iter()
                 .map(|roster| roster.deal(policy.tag).clone());
-            rules[sharing.ids[&policy.tag].index()] = Some(Rule {
+            rules[sharing.registry.ids[&policy.tag].index()] = Some(Rule {
                 policy: policy.clone(),
                 deals: deals.collect(),
                 usable,

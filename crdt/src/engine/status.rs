@@ -177,7 +177,7 @@ impl Engine {
 
     fn member_statuses(&self, now: Instant) -> Vec<MemberStatus> {
         let membership = &self.membership;
-        let catalog = Catalog::of(&self.sharing.policies).digest();
+        let catalog = Catalog::of(self.sharing.policies()).digest();
         let mut members = vec![MemberStatus {
             name: membership.name.to_string(),
             region: membership.region.to_string(),

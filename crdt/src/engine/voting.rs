@@ -65,7 +65,7 @@ impl Engine {
             membership.agreement.propose(Roster::new(
                 &seats,
                 self.peers.own,
-                &self.sharing.policies,
+                self.sharing.policies(),
             ));
         }
 

@@ -161,7 +161,7 @@ impl Desk {
         for offer in offers {
             let will_call = cx.now < offer.courted + bucket.quota.max_wait;
             if offer.is_near(cx)
-                && (offer.restocked || (gone_far && !will_call))
+                && (offer.restocked || (gone_far && !self.stance.tight && !will_call))
                 && !is_awaited(self, offer)
             {
                 let request = Request::tokens(tokens, need, true).counting_on(0.0);

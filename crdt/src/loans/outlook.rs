@@ -118,7 +118,9 @@ impl Desk {
             Part::ZERO
         };
         let evidence = average.checks;
+        // A tight share runs low at any load.
         let outrun = brisk
+            && !self.stance.tight
             && evidence >= STEADY_CHECKS
             && demand * own > inflow
             && on_hand < (share / 2.0).max(share.min(FIRST_CHECKS));

@@ -124,7 +124,7 @@ impl Desk {
         }
         self.ask_for_refill(bucket, cx, &outlook, wanted_rate);
         self.renew_loans(bucket, cx);
-        if self.stance.outrun_since.is_some() {
+        if outlook.busy {
             // The key is at its limit, even if stale views hide that.
             bucket.hurry_gossip();
         }

@@ -13,6 +13,8 @@ const LONGEST_REORDERING: Duration = Duration::from_secs(600);
 #[derive(Default)]
 pub(super) struct Gauge {
     round_trip: Option<Duration>,
+    /// Follows from the round trip, and is read far more often than that changes.
+    patience: Duration,
     /// The peer's newest stamp, and when it came.
     stamp: Option<(u32, Instant)>,
     newest_serial: Option<u16>,
@@ -27,6 +29,10 @@ pub(super) fn stamp(now: Instant) -> u32 {
 impl Gauge {
     pub(super) fn round_trip(&self) -> Option<Duration> {
         self.round_trip
+    }
+
+    pub(super) fn patience(&self) -> Duration {
+        self.patience + Duration::from_millis(15)
     }
 
     /// The peer's stamp moved on by the time that it was held, which is its clock one way ago.
@@ -70,11 +76,12 @@ impl Gauge {
         let usual = self.round_trip.unwrap_or(sample);
         // One frame that sat through a pause must not make the peer look far for long.
         let capped = sample.min(usual * 2 + Duration::from_millis(200));
-        self.round_trip = Some(if sample < usual {
+        let round_trip = if sample < usual {
             (usual + sample) / 2
         } else {
             (usual * 3 + capped) / 4
-        });
+        };
+        (self.round_trip, self.patience) = (Some(round_trip), round_trip * 5 / 4);
         sample - usual.min(sample) / 2
     }
 

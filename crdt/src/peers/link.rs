@@ -95,7 +95,7 @@ impl Link {
 
     /// How long to wait for an answer before taking the question for lost.
     pub(crate) fn patience(&self) -> Duration {
-        self.round_trip().unwrap_or_default() * 5 / 4 + Duration::from_millis(15)
+        self.gauge.patience()
     }
 
     /// Whether it has missed fewer than three heartbeats.

@@ -53,7 +53,7 @@ const KEYS_PER_SHARD: usize = 16_384;
 const MOST_SHARDS: usize = 16_384;
 
 /// The policies in force, and the id that each name has ever had.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Registry {
     pub(crate) policies: Policies,
     pub(crate) ids: HashMap<PolicyTag, PolicyId>,

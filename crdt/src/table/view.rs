@@ -130,7 +130,7 @@ impl Bucket<'_> {
         if delta.era > self.era() {
             return;
         }
-        let busy = self.entry.counter.slots().next().is_some() || self.entry.unsent != 0;
+        let busy = !self.entry.counter.is_empty() || self.entry.unsent != 0;
         let growth = self.merge_slot(arrival.run, delta.totals);
         self.entry.touched = Tick::of(self.now);
         if !same_era || self.quota.algorithm() == Algorithm::Concurrency {
@@ -148,7 +148,9 @@ impl Bucket<'_> {
         } else {
             u64::MAX
         }));
-        let theirs = self.quota.grains(delta.deficit.amount()) - self.refill(arrival.delay);
+        // The way is an estimate, each age was rounded down, and the view errs towards allowing.
+        let delay = arrival.delay + arrival.delay / 4 + Duration::from_millis(3);
+        let theirs = self.quota.grains(delta.deficit.amount()) - self.refill(delay);
         // Older spends come from deltas that were lost. If there was no slot they may instead
         // have been counted and forgotten, and then only the sender's own view vouches for them.
         let missed = if growth.first {
@@ -157,9 +159,7 @@ impl Bucket<'_> {
             (older - self.refill(arrival.gap)).min(theirs - fresh)
         };
 
-        // The age was rounded down, the delay is an estimate, and the view errs towards allowing.
-        let age =
-            delta.age.duration() + Duration::from_millis(1) + arrival.delay + arrival.delay / 8;
+        let age = delta.age.duration() + delay;
         let before = self.view_deficit();
         let mut after = before + self.uncovered(fresh, age) + missed.max(Grains::ZERO);
         after = after.max(theirs.min(before + fresh + older));

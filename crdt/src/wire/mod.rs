@@ -180,3 +180,31 @@ impl Message {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ids::NodeId;
+    use crate::peers::PARCEL_BYTES;
+    use crate::policy::PolicyTag;
+
+    #[test]
+    fn a_bulletin_that_could_not_be_counted_or_relayed_is_refused() {
+        let decodes = |number, bytes| {
+            let bulletin = Bulletin {
+                origin: NodeId(1),
+                incarnation: 1,
+                number,
+                age: Millis(0),
+                urgent: false,
+                policy: PolicyTag(1),
+                deltas: &vec![0; bytes],
+            };
+            Contents::decode(&Contents::Bulletins(Hop::Up, vec![bulletin]).encode()).is_ok()
+        };
+        assert!(decodes(7, PARCEL_BYTES));
+        assert!(!decodes(u64::MAX, 0));
+        assert!(!decodes(7, 3 * PARCEL_BYTES));
+        assert!(Delta::take_from(&mut &[200u8, 1][..]).is_err());
+    }
+}

@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 use std::ops::{Index, IndexMut};
-use std::sync::Arc;
 
+use compact_str::CompactString;
 use foldhash::HashMap;
 
 use super::central::Central;
@@ -19,7 +19,7 @@ pub(super) type Slot = u32;
 
 pub(super) struct Key {
     pub rule: RuleId,
-    pub name: Arc<str>,
+    pub name: CompactString,
     pub central: Central,
     pub meter: Meter,
     pub requests: Tally,
@@ -35,7 +35,7 @@ impl Key {
 
 #[derive(Default)]
 pub(super) struct Keys {
-    by_name: Vec<HashMap<Arc<str>, Slot>>,
+    by_name: Vec<HashMap<CompactString, Slot>>,
     slots: Vec<Option<Key>>,
     free: Vec<Slot>,
     survivors: usize,
@@ -54,12 +54,12 @@ impl Keys {
         if let Some(slot) = self.find(rule, name) {
             return slot;
         }
-        let name: Arc<str> = name.into();
+        let name: CompactString = name.into();
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push(None);
             (self.slots.len() - 1) as Slot
         });
-        self.by_name[rule.0].insert(Arc::clone(&name), slot);
+        self.by_name[rule.0].insert(name.clone(), slot);
         self.slots[slot as usize] = Some(Key {
             rule,
             name,
