@@ -193,8 +193,11 @@ impl Desk {
         {
             offers.retain(|offer| offer.is_near(cx));
         }
-        // Asking for each crumb as it refills would go on at the speed of the network.
-        let least = (missing.min(self.share_room(bucket)) / 8.0).max(0.5);
+        // Asking for each crumb as it refills would go on at the speed of the network. But the
+        // crumbs that are left with all the holders should not add up to more than the overshoot.
+        let crumb =
+            (bucket.quota.overshoot() * self.sources.share.fraction() / 2.0).clamp(0.25, 0.5);
+        let least = (missing.min(self.share_room(bucket)) / 8.0).max(crumb);
         for offer in offers {
             let tokens = offer.tokens.min(missing);
             if offer.responsive
