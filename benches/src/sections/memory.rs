@@ -125,14 +125,17 @@ fn hold() {
     let node = &cluster.node;
     let empty = host::resident();
     fill(&cluster.limiter("api"), count, drop);
-    // Each key is looked at once more, five drift windows after its last use.
-    std::thread::sleep(Duration::from_secs(5));
+    // Each key is looked at once more, at the first heartbeat five drift windows after its use.
+    std::thread::sleep(Duration::from_secs(7));
     host::wait_until_quiet();
     let full = host::resident();
 
-    let (cpu, idle) = (host::own_cpu(), Duration::from_secs(2));
-    std::thread::sleep(idle);
-    let idle_cpu = (host::own_cpu() - cpu).div_duration_f64(idle);
+    // The median, because a member that fell behind may still be catching up.
+    let idle_cpu = timing::median((0..5).map(|_| {
+        let cpu = host::own_cpu();
+        std::thread::sleep(Duration::from_secs(1));
+        (host::own_cpu() - cpu).as_secs_f64()
+    }));
     let status = timing::time_of(5, || node.status());
 
     let start = Instant::now();
