@@ -20,27 +20,27 @@ pub(super) const SHORT_KEY: usize = 64;
 /// A key's state. Each level is stored as the position, on a line along which refill moves, at
 /// which it will be full: so time passing writes nothing, and a stale reading gains nothing.
 ///
-/// The fields are in the order in which a check reads them.
+/// What a check reads comes together, and then what it writes, to touch the fewest cache lines.
 #[repr(C)]
 pub(crate) struct Entry {
+    pub(super) counter: GCounter,
     pub(crate) key: CompactString,
+    pub(super) more: Option<Box<More>>,
+    pub(super) tier: Tier,
+    pub(super) share: Part,
+    pub(super) unsent_since: Tick,
+    pub(super) refusals: u32,
     pub(crate) policy: PolicyId,
     pub(super) marks: u8,
     /// Recent refusals, less recent admissions.
     pub(super) strikes: u8,
-    pub(super) tier: Tier,
+    pub(super) touched: Tick,
+    /// Tokens spent here, less those refunded, that the counter does not have yet.
+    pub(super) unsent: i64,
     /// Where the view is full.
     pub(super) view: Grains,
     /// Where the tokens on hand fill their room.
     pub(super) hand: Grains,
-    pub(super) more: Option<Box<More>>,
-    pub(super) share: Part,
-    pub(super) touched: Tick,
-    /// Tokens spent here, less those refunded, that the counter does not have yet.
-    pub(super) unsent: i64,
-    pub(super) unsent_since: Tick,
-    pub(super) refusals: u32,
-    pub(super) counter: GCounter,
 }
 
 // With its place in the index, a quiet key takes less than 128 bytes.
