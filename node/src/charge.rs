@@ -143,6 +143,7 @@ impl Node {
             return Some(decisions);
         }
         let mut decisions = Decisions::default();
+        decisions.reserve(charges.len());
         let keep = |verdict| {
             decisions.push(Decision {
                 verdict,

@@ -195,6 +195,11 @@ impl Decisions {
     }
 
     #[inline]
+    pub(crate) fn reserve(&mut self, count: usize) {
+        self.0.reserve(count);
+    }
+
+    #[inline]
     pub(crate) fn push(&mut self, decision: Decision) {
         self.0.push(decision);
     }

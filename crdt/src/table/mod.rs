@@ -177,7 +177,7 @@ impl Table {
             let now = clock.coarse();
             if let Some(mut shard) = self.shards[self.shard_of(hash)].try_lock() {
                 shard.advance(now);
-                let place = shard.find_short(hash, policy, key);
+                let place = shard.find_first(hash, policy, key);
                 if let Some(place) = place
                     && let Some(verdict) = shard.check_plain(&self.common, policy, place, cost)
                 {

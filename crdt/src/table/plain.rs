@@ -1,11 +1,14 @@
 //! The short way through a check, for a token bucket with no loan, claim or spill.
 //!
-//! It decides exactly as [`Bucket`] does, in a third of the instructions, because it works each
+//! It decides exactly as [`Bucket`] does, in half the time, because it works each
 //! level out once and has no other algorithm to allow for. A test holds the two together.
+
+use smallvec::SmallVec;
 
 use super::Table;
 use super::bucket::{Bucket, MOST_STRIKES};
 use super::entry::{Mark, Tick};
+use super::lock::Guard;
 use super::shard::{Common, Shard};
 use super::slab::Place;
 use crate::amount::{Grains, Part};
@@ -14,8 +17,19 @@ use crate::policy::{Algorithm, Scale};
 use crate::time::{COARSE_STEP, Clock, Instant};
 use crate::verdict::{Charge, MOMENT, Refusal, Verdict};
 
-/// A request under more limits than this is likely to have two of them in one shard.
-const MOST_CHARGES: usize = 16;
+/// A request under this many limits is decided without an allocation.
+const USUAL_CHARGES: usize = 16;
+
+/// A charge that is plainly admitted, and has yet to be made.
+struct Weighed {
+    /// Which of the locked shards has its key.
+    shard: usize,
+    place: Place,
+    policy: PolicyId,
+    cost: u64,
+    view: Raised,
+    hand: (Grains, bool),
+}
 
 impl Table {
     /// The short way through [`try_check_all`](Self::try_check_all): if every charge is plainly
@@ -25,43 +39,74 @@ impl Table {
     pub fn try_admit_all<'a>(
         &self,
         clock: &impl Clock,
-        charges: impl DoubleEndedIterator<Item = Charge<'a>> + ExactSizeIterator,
-        mut each: impl FnMut(Verdict),
+        charges: impl Iterator<Item = Charge<'a>>,
+        each: impl FnMut(Verdict),
     ) -> bool {
-        charges.len() <= MOST_CHARGES
-            && (self.admit_last(clock.coarse(), charges, &mut each)).is_some()
+        self.admit_all(clock.coarse(), charges, each).is_some()
     }
 
-    /// Holds the last charge's lock while the earlier ones are made. No lock is waited for, so
-    /// their order does not matter, and a key that is named twice finds its shard taken.
-    fn admit_last<'a>(
+    #[inline(always)]
+    fn admit_all<'a>(
         &self,
         now: Instant,
-        mut charges: impl DoubleEndedIterator<Item = Charge<'a>>,
-        each: &mut impl FnMut(Verdict),
+        charges: impl Iterator<Item = Charge<'a>>,
+        mut each: impl FnMut(Verdict),
     ) -> Option<()> {
-        let Some(Charge {
+        let mut shards = SmallVec::<[Guard<'_, Shard>; USUAL_CHARGES]>::new();
+        let mut weighed = SmallVec::<[Weighed; USUAL_CHARGES]>::new();
+        for Charge {
             policy,
             key,
             cost,
             reserve,
-        }) = charges.next_back()
-        else {
-            return Some(());
-        };
-        let hash = self.common.hash(policy, key);
-        let mut shard = self.shards[self.shard_of(hash)].try_lock()?;
-        shard.advance(now);
-        let place = shard.find(hash, policy, key)?;
-        let (mut bucket, view) = shard.weigh(policy, place, cost)?;
-        if reserve || view.deficit > bucket.quota.full {
-            return None;
+        } in charges
+        {
+            let hash = self.common.hash(policy, key);
+            let number = self.shard_of(hash);
+            // No lock is waited for, so their order does not matter. One that is taken may be ours.
+            let (nth, shared) = match self.shards[number].try_lock() {
+                Some(shard) => {
+                    shards.push(shard);
+                    (shards.len() - 1, false)
+                }
+                None => (
+                    shards
+                        .iter()
+                        .position(|shard| usize::from(shard.number) == number)?,
+                    true,
+                ),
+            };
+            let shard = &mut *shards[nth];
+            shard.advance(now);
+            let place = shard.find_first(hash, policy, key)?;
+            let is_twin = |other: &Weighed| (other.shard, other.place) == (nth, place);
+            let bucket = shard.plain(policy, place, cost)?;
+            let view = bucket.take_from_view(cost);
+            if reserve
+                || view.deficit > bucket.quota.full
+                || (shared && weighed.iter().any(is_twin))
+            {
+                return None;
+            }
+            let hand = bucket.take_from_hand(cost)?;
+            weighed.push(Weighed {
+                shard: nth,
+                place,
+                policy,
+                cost,
+                view,
+                hand,
+            });
         }
-        let hand = bucket.take_from_hand(cost)?;
-        self.admit_last(now, charges, each)?;
-        let (verdict, raised) = bucket.admit_plain(cost, view, hand);
-        shard.note_admission(&self.common, policy, place, raised);
-        each(verdict);
+        for one in &weighed {
+            let shard = &mut *shards[one.shard];
+            let mut bucket = shard
+                .plain(one.policy, one.place, one.cost)
+                .expect("it was weighed");
+            let (verdict, raised) = bucket.admit_plain(one.cost, one.view, one.hand);
+            shard.note_admission(&self.common, one.policy, one.place, raised);
+            each(verdict);
+        }
         Some(())
     }
 }
@@ -76,7 +121,8 @@ impl Shard {
         place: Place,
         cost: u64,
     ) -> Option<Verdict> {
-        let (mut bucket, view) = self.weigh(policy, place, cost)?;
+        let mut bucket = self.plain(policy, place, cost)?;
+        let view = bucket.take_from_view(cost);
         if view.deficit > bucket.quota.full {
             let deficit = view.deficit - bucket.quota.cost(cost);
             let verdict = bucket.refuse_plain(cost, deficit)?;
@@ -91,25 +137,23 @@ impl Shard {
         Some(verdict)
     }
 
-    /// If the key is plain, its bucket, and its view as it would be with `cost` taken.
+    /// The key's bucket, if it is plain and `cost` can fit it.
     #[inline(always)]
-    fn weigh(&mut self, policy: PolicyId, place: Place, cost: u64) -> Option<(Bucket<'_>, Raised)> {
+    fn plain(&mut self, policy: PolicyId, place: Place, cost: u64) -> Option<Bucket<'_>> {
         let entry = self.slab.get_mut(place);
         // Not by the entry's policy: this way the quota is fetched while the entry is.
         let quota = self.terms.rule(policy)?.policy.tier(entry.tier);
         if entry.more.is_some() || !(1..=quota.most_plain).contains(&cost) {
             return None;
         }
-        let bucket = Bucket {
+        Some(Bucket {
             quota,
             entry,
             now: self.time.now,
             window: (0, 0),
             clustered: self.terms.clustered,
             drift_window: &self.terms.drift_window,
-        };
-        let view = bucket.raised(bucket.entry.view, Part::WHOLE, cost);
-        Some((bucket, view))
+        })
     }
 
     #[inline(always)]
@@ -146,6 +190,11 @@ impl Bucket<'_> {
             algorithm: Algorithm::TokenBucket,
             ..self.quota.scale
         }
+    }
+
+    #[inline(always)]
+    fn take_from_view(&self, cost: u64) -> Raised {
+        self.raised(self.entry.view, Part::WHOLE, cost)
     }
 
     /// Where the hand would be full with `cost` taken, and whether it would be low; `None` if it
@@ -318,7 +367,7 @@ mod tests {
             let mut rng = fastrand::Rng::with_seed(seed);
             let terms = terms(&mut rng);
             let [short, general] =
-                [(); 2].map(|()| Table::new(&terms, 100_000, true, seed, Instant::ZERO));
+                [(); 2].map(|()| Table::new(&terms, 100_000, seed % 2 == 0, seed, Instant::ZERO));
             let mut now = Instant::ZERO;
             for step in 0..100 {
                 now = now + Duration::from_millis(rng.u64(..300));

@@ -127,9 +127,10 @@ impl Shard {
         )
     }
 
-    /// Like [`Self::find`] for a short key, but it may miss one whose hash is like another's.
+    /// Like [`Self::find`], but it compares one key only, so it may miss one whose hash is like
+    /// another's.
     #[inline(always)]
-    pub(super) fn find_short(&self, hash: u64, policy: PolicyId, key: &str) -> Option<Place> {
+    pub(super) fn find_first(&self, hash: u64, policy: PolicyId, key: &str) -> Option<Place> {
         let place = self.index.find(hash, |_| true)?;
         self.slab.get(place).is(policy, key).then_some(place)
     }
