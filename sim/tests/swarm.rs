@@ -13,7 +13,7 @@ fn a_fixed_set_of_seeds_keeps_the_bound_and_recovers() {
     // Each of these once found a fault.
     let found = [
         48, 63, 243, 435, 988, 996, 1271, 1379, 1414, 1453, 1757, 1835, 1903, 3325, 3417, 7811,
-        9217, 11840, 12248, 18148, 22967, 26327,
+        9217, 11840, 12248, 12299, 18148, 22967, 26327,
     ];
     let failures: Vec<_> = (500..800)
         .chain(found)

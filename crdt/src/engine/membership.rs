@@ -120,13 +120,14 @@ impl Engine {
     /// Tells the engine that the transport can reach `node`. It may be this node.
     pub fn discover(&mut self, now: Instant, node: NodeId) {
         self.tick(now);
-        let unheard = |engine: &Self| {
-            engine
-                .peers
-                .get(node)
-                .is_some_and(|link| link.incarnation.is_none())
-        };
-        if self.clustered && (self.peers.add(node, self.now) || unheard(self)) {
+        if !self.clustered {
+            return;
+        }
+        let (now, window) = (self.now, self.settings.drift_window);
+        self.peers.add(node, now);
+        // A peer that was forgotten a moment ago still has a link, which must not be dropped now.
+        if let Some(link) = (self.peers.get_mut(node)).filter(|link| !link.is_up(now, window)) {
+            link.discovered = now;
             self.send_hello(node, true);
         }
     }
@@ -268,7 +269,8 @@ impl Engine {
         census.tidy(now, self.settings.forget_after);
         self.peers.tidy(now);
         let gone = self.peers.iter().filter(|&(node, link)| {
-            census.member(node).is_none() && link.heard + self.settings.drift_window * 3 <= now
+            let known = link.heard.max(link.discovered);
+            census.member(node).is_none() && known + self.settings.drift_window * 3 <= now
         });
         for node in gone.map(|(node, _)| node).collect::<Vec<_>>() {
             self.peers.remove(node);

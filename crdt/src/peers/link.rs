@@ -23,6 +23,8 @@ pub(crate) struct Link {
     pub(crate) rumoured: Option<u64>,
     /// When it was last heard, or else first known of.
     pub(crate) heard: Instant,
+    /// When the transport last found it while it was not being heard.
+    pub(crate) discovered: Instant,
     pub(crate) hello: Option<Hello>,
     /// A failure detector thinks that it is down.
     pub(crate) suspect: bool,
@@ -66,6 +68,7 @@ impl Link {
             incarnation: None,
             rumoured: None,
             heard: now,
+            discovered: now,
             hello: None,
             suspect: false,
             asked: None,
