@@ -48,6 +48,10 @@ impl Claims {
         if !is_permit && self.open.len() == MOST_RESERVATIONS {
             self.close(self.open[0].id);
         }
+        if self.open.capacity() == 0 {
+            // Most keys never have two at once.
+            self.open.reserve_exact(1);
+        }
         self.total = self.total.saturating_add(claim.cost);
         self.open.push_back(claim);
     }

@@ -31,6 +31,10 @@ impl Ledger {
         if grains <= Grains::ZERO {
             return;
         }
+        if self.lines.capacity() == 0 {
+            // Most keys never get a second line.
+            self.lines.reserve_exact(1);
+        }
         let after = self.lines.iter().rposition(|line| line.first <= back);
         let crowded = self.lines.len() >= LINES_PER_WINDOW as usize;
         let together = if crowded {
