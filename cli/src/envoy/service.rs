@@ -295,7 +295,7 @@ fn client_headers(answer: &Answer) -> Vec<HeaderValue> {
     let convert = |(name, value): (&hyper::header::HeaderName, &hyper::header::HeaderValue)| {
         let mut header = HeaderValue::default();
         header.key = name.as_str().to_owned();
-        header.value = String::from_utf8_lossy(value.as_bytes()).into_owned();
+        header.value = value.to_str().expect("an answer is ASCII").to_owned();
         header
     };
     headers.iter().map(convert).collect()

@@ -43,6 +43,8 @@ async fn only_the_structured_field_is_allocated() {
     let rule = "[[rule]]\npolicy = 'api'\npath = '/users/{id}'\nkey = 'header:x-api-key'\n";
     assert_eq!(allocations("").await, 1);
     assert_eq!(allocations(rule).await, 1);
+    let large = "[[policy]]\nname = 'large'\nlimit = '5000000/h'\n[[rule]]\npolicy = 'large'\n";
+    assert_eq!(allocations(large).await, 2, "and a long `Remaining`");
     let second = "[[policy]]\nname = 'other'\nlimit = '50/h'\n";
     assert_eq!(allocations(second).await, 2);
     assert_eq!(

@@ -28,6 +28,8 @@ pub(super) struct Fields {
     dialects: Dialects,
     /// The most restrictive quota's limit, remaining tokens, and seconds to its reset.
     tightest: [u64; 3],
+    /// That limit in digits, if it was rendered ahead.
+    limit: Option<&'static str>,
     /// The values of `RateLimit` and `RateLimit-Policy`.
     lists: Option<(HeaderValue, HeaderValue)>,
 }
@@ -60,6 +62,7 @@ impl Fields {
                 tightest.remaining,
                 whole_seconds(tightest.reset),
             ],
+            limit: lists::label_of(tightest).and_then(|label| label.digits),
             lists,
         })
     }
@@ -68,38 +71,42 @@ impl Fields {
     #[inline]
     pub(super) fn write(&mut self, headers: &mut HeaderMap) {
         if self.dialects.three_field {
-            write_tightest(headers, || THREE_FIELDS, self.tightest);
+            self.write_tightest(headers, || THREE_FIELDS, self.tightest[2]);
         }
         if let Some((quotas, policies)) = self.lists.take() {
             extend_list(headers, || RATELIMIT, quotas);
             extend_list(headers, || RATELIMIT_POLICY, policies);
         }
         if let Some(style) = self.dialects.legacy {
-            let [limit, remaining, mut reset] = self.tightest;
+            let [.., mut reset] = self.tightest;
             if style == LegacyReset::UnixTime {
                 reset += SystemTime::UNIX_EPOCH.elapsed().map_or(0, whole_seconds);
             }
-            write_tightest(headers, || LEGACY_FIELDS, [limit, remaining, reset]);
+            self.write_tightest(headers, || LEGACY_FIELDS, reset);
         }
     }
-}
 
-/// Writes a limit, remaining and reset, unless an inner tier has reported less remaining.
-///
-/// Writing first and mending afterwards is faster than `HeaderMap::entry`. The names are made
-/// where they are used, because a clone of one is a dynamic call.
-#[inline(always)]
-fn write_tightest(headers: &mut HeaderMap, names: fn() -> [HeaderName; 3], values: [u64; 3]) {
-    let [limit_name, remaining_name, reset_name] = names();
-    let [limit, remaining, reset] = values;
-    if let Some(inner) = headers.insert(remaining_name, number(remaining))
-        && is_at_most(&inner, remaining)
-    {
-        headers.insert(&names()[1], inner);
-        return;
+    /// Writes a limit, remaining and reset, unless an inner tier has reported less remaining.
+    ///
+    /// Writing first and mending afterwards is faster than `HeaderMap::entry`. The names are made
+    /// where they are used, because a clone of one is a dynamic call.
+    #[inline(always)]
+    fn write_tightest(&self, headers: &mut HeaderMap, names: fn() -> [HeaderName; 3], reset: u64) {
+        let [limit_name, remaining_name, reset_name] = names();
+        let [limit, remaining, _] = self.tightest;
+        if let Some(inner) = headers.insert(remaining_name, number(remaining))
+            && is_at_most(&inner, remaining)
+        {
+            headers.insert(&names()[1], inner);
+            return;
+        }
+        headers.insert(
+            limit_name,
+            self.limit
+                .map_or_else(|| number(limit), HeaderValue::from_static),
+        );
+        headers.insert(reset_name, number(reset));
     }
-    headers.insert(limit_name, number(limit));
-    headers.insert(reset_name, number(reset));
 }
 
 #[cold]

@@ -13,10 +13,15 @@ use super::{Reading, advertised_quota, whole_seconds};
 
 const SEPARATOR: &str = ", ";
 
-/// A policy's member of `RateLimit-Policy`, rendered ahead for the keys with its usual quota.
+/// A policy's fixed text, rendered ahead for the keys with its usual quota.
 pub(crate) struct Label {
     limit: u64,
     window: Duration,
+    /// The policy's name, as it stands between quotes.
+    name: String,
+    /// The limit in digits.
+    pub(super) digits: Option<&'static str>,
+    /// Its member of `RateLimit-Policy`.
     value: HeaderValue,
 }
 
@@ -27,10 +32,14 @@ impl Label {
             advertised_quota(quota.limit().count, quota.limit().period, quota.burst());
         let mut member = Vec::new();
         push_policy(&mut member, policy.spec(), limit, window);
+        let value = finish(member);
+        let kept = value.to_str().ok().and_then(interned);
         Self {
             limit,
             window,
-            value: interned(finish(member)),
+            name: escaped(policy.name()).into_owned(),
+            digits: interned(&limit.to_string()),
+            value: kept.map_or(value, HeaderValue::from_static),
         }
     }
 }
@@ -52,7 +61,10 @@ pub(super) fn quotas<'a>(
     };
     let mut list = list_for(readings.clone().map(length));
     for reading in readings {
-        push_name(&mut list, &reading.policy.name);
+        match reading.label {
+            Some(label) => push_name(&mut list, &label.name),
+            None => push_name(&mut list, &escaped(&reading.policy.name)),
+        }
         let (mut first, mut second) = (itoa::Buffer::new(), itoa::Buffer::new());
         let remaining = first.format(reading.remaining).as_bytes();
         let time = second.format(time(reading)).as_bytes();
@@ -93,12 +105,17 @@ pub(super) fn policies<'a>(readings: impl Iterator<Item = &'a Reading<'a>> + Clo
 
 #[inline]
 fn rendered_ahead<'a>(reading: &Reading<'a>) -> Option<&'a HeaderValue> {
-    let label = reading.label?;
-    (label.limit == reading.limit && label.window == reading.window).then_some(&label.value)
+    label_of(reading).map(|label| &label.value)
+}
+
+/// The reading's label, unless its key has another quota.
+#[inline]
+pub(super) fn label_of<'a>(reading: &Reading<'a>) -> Option<&'a Label> {
+    (reading.label).filter(|label| label.limit == reading.limit && label.window == reading.window)
 }
 
 fn push_policy(list: &mut Vec<u8>, policy: &PolicySpec, limit: u64, window: Duration) {
-    push_name(list, &policy.name);
+    push_name(list, &escaped(&policy.name));
     let mut push = |text: &str| list.extend_from_slice(text.as_bytes());
     push(";q=");
     push(itoa::Buffer::new().format(limit));
@@ -115,12 +132,12 @@ fn push_policy(list: &mut Vec<u8>, policy: &PolicySpec, limit: u64, window: Dura
     }
 }
 
-/// Starts a member.
+/// Starts a member. `name` is escaped.
 #[inline]
 fn push_name(list: &mut Vec<u8>, name: &str) {
     separate(list);
     list.push(b'"');
-    list.extend_from_slice(escaped(name).as_bytes());
+    list.extend_from_slice(name.as_bytes());
     list.push(b'"');
 }
 

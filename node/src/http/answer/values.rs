@@ -43,20 +43,15 @@ pub(super) fn digits(value: u64) -> usize {
     1 + value.checked_ilog10().unwrap_or(0) as usize
 }
 
-/// A value whose clones share nothing that is written to, so that cores do not contend for it.
-/// Equal text is kept once, so reloads do not add up.
-pub(super) fn interned(value: HeaderValue) -> HeaderValue {
+/// Text for values whose clones share nothing that is written to, so that cores do not contend
+/// for it. Equal text is kept once, so reloads do not add up.
+pub(super) fn interned(text: &str) -> Option<&'static str> {
     static KEPT: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
     let mut kept = KEPT.lock();
-    let Ok(text) = value.to_str() else {
-        return value;
-    };
     if !kept.contains(text) && kept.len() < MAX_INTERNED {
         kept.insert(text.to_owned().leak());
     }
-    kept.get(text)
-        .copied()
-        .map_or(value, HeaderValue::from_static)
+    kept.get(text).copied()
 }
 
 #[cfg(test)]
