@@ -118,7 +118,7 @@ fn mixed(hash: u64) -> u32 {
 /// How many of `size` slots may be other than empty.
 fn capacity(size: usize) -> usize {
     if size < SMALL {
-        size / 4
+        size / 2
     } else {
         size / 10 * 7
     }
