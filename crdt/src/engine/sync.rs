@@ -31,6 +31,7 @@ struct Running {
     from: NodeId,
     run: Run,
     fetch: Fetch,
+    started: Instant,
     resend_at: Instant,
 }
 
@@ -119,6 +120,7 @@ impl Engine {
                 from,
                 run: link.run,
                 fetch,
+                started: now,
                 resend_at: now,
             });
         }
@@ -136,8 +138,14 @@ impl Engine {
             .get(running.from)
             .map_or(Duration::ZERO, |link| link.patience());
         running.resend_at = self.now + patience * 2 + self.settings.drift_window / 4;
+        // A large table takes many seconds, and its last page must look as far back as its first.
+        let taken = self.now.since(running.started);
+        let fetch = Fetch {
+            within: (running.fetch.within).map(|within| Millis::of(within.duration() + taken)),
+            ..running.fetch
+        };
         self.peers
-            .send(running.from, Message::Fetch(running.fetch), Haste::Now);
+            .send(running.from, Message::Fetch(fetch), Haste::Now);
         self.sync.running = Some(running);
     }
 
