@@ -8,7 +8,10 @@ use std::{sync::Arc, time::Duration};
 use bytes::{BufMut, Bytes};
 use driftgate_crdt::{MAX_FRAME, NodeId};
 use quinn::{Connection, RecvStream};
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::{
+    sync::{Mutex, Semaphore},
+    time::Instant,
+};
 
 use super::hello::Hello;
 use crate::metrics::{Dropped, Kind};
@@ -59,6 +62,9 @@ pub(super) struct Session {
     preferred: bool,
     since: Instant,
     queue: Arc<Semaphore>,
+    /// Held while a large frame is written. The peer reads only its oldest few streams, so later
+    /// ones must not take the flow-control credit that those need to finish.
+    writing: Arc<Mutex<()>>,
 }
 
 impl Session {
@@ -71,6 +77,7 @@ impl Session {
             id,
             since: Instant::now(),
             queue: Arc::new(Semaphore::new(QUEUE_BYTES)),
+            writing: Arc::default(),
         }
     }
 
@@ -102,8 +109,9 @@ impl Session {
         }
         let room = self.queue.clone().try_acquire_many_owned(length as u32);
         let room = room.map_err(|_| Dropped::SlowPeer)?;
-        let connection = self.connection.clone();
+        let (connection, writing) = (self.connection.clone(), self.writing.clone());
         tokio::spawn(async move {
+            let _turn = writing.lock().await;
             if let Ok(mut stream) = connection.open_uni().await {
                 // A failed write is a lost frame, like any other.
                 let _ = stream.write_chunk(frame).await;

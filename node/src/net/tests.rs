@@ -122,6 +122,28 @@ async fn the_queue_to_a_peer_is_bounded_and_does_not_hold_small_frames_back() {
 }
 
 #[tokio::test]
+async fn a_backlog_of_large_frames_above_the_receive_window_all_arrives() {
+    const FRAMES: usize = 600;
+    let pair = Pair::start().await;
+    let (own, connection) = (pair.hello("odd"), pair.connect().await);
+    own.exchange(&connection).await.unwrap();
+    let session = Session::new(connection, own.id(), pair.hello("real"));
+    // The node counts each as malformed, once it has read all of it.
+    let (large, counted) = (vec![0; 60 << 10], format!("\"malformed\"}} {FRAMES}\n"));
+    let all_arrive = async {
+        let mut sent = 0;
+        while !pair.node.metrics().contains(&counted) {
+            while sent < FRAMES && session.send(Channel::Limiter, &large).is_ok() {
+                sent += 1;
+            }
+            tokio::task::yield_now().await;
+        }
+    };
+    let outcome = tokio::time::timeout(Duration::from_secs(30), all_arrive).await;
+    assert!(outcome.is_ok(), "{}", pair.node.metrics());
+}
+
+#[tokio::test]
 async fn handshakes_that_are_never_finished_are_bounded_and_keep_no_peer_out() {
     const CALLS: usize = 150;
     let pair = Pair::start().await;
