@@ -130,12 +130,14 @@ fn hold() {
     host::wait_until_quiet();
     let full = host::resident();
 
-    // The median, because a member that fell behind may still be catching up.
-    let idle_cpu = timing::median((0..5).map(|_| {
+    // A member that fell behind fetches what it missed, which takes as long as a join.
+    let second = |_| {
         let cpu = host::own_cpu();
         std::thread::sleep(Duration::from_secs(1));
         (host::own_cpu() - cpu).as_secs_f64()
-    }));
+    };
+    (0..60).map(second).find(|&cpu| cpu < 0.05);
+    let idle_cpu = timing::median((0..3).map(second));
     let status = timing::time_of(5, || node.status());
 
     let start = Instant::now();

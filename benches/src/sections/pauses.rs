@@ -3,10 +3,11 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
+use driftgate::{Config, Node};
 use hdrhistogram::Histogram;
 
 use crate::Options;
-use crate::support::cluster::Cluster;
+use crate::support::cluster::{Cluster, block_on};
 use crate::support::peers::{self, Rate};
 use crate::support::table::{Table, judged, nanos, time};
 use crate::support::{allocations, keys, timing};
@@ -42,6 +43,13 @@ pub fn run(options: &Options) {
     report("Driftgate", true, &|| {
         let cluster = Cluster::start(&Rate::GOSSIPED.policy("api"));
         let api = cluster.limiter("api");
+        phases(&new, &busy, UPKEEP, |key| api.try_check(key).is_some())
+    });
+    // With few cores the other members take the node's thread's, at times while it holds a lock.
+    report("Driftgate without peers", true, &|| {
+        let config = Config::parse(&Rate::AMPLE.policy("api")).unwrap();
+        let node = block_on(Node::start(config)).unwrap();
+        let api = node.limiter("api").unwrap();
         phases(&new, &busy, UPKEEP, |key| api.try_check(key).is_some())
     });
     report("governor", false, &|| {
