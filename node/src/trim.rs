@@ -20,6 +20,8 @@ pub(crate) struct Trimmer {
     peak: usize,
     /// When that was.
     peaked: Instant,
+    /// How many there were at the last look.
+    last: usize,
 }
 
 impl Trimmer {
@@ -30,14 +32,16 @@ impl Trimmer {
         }
     }
 
-    /// Whether half of the keys have gone, or they have doubled and stopped growing.
+    /// Whether half of the keys have gone, or they have doubled, and that has ended. A trim holds
+    /// the allocator's lock, which a sweep would wait for with a shard locked.
     fn is_due(&mut self, keys: usize, now: Instant) -> bool {
         if keys > self.peak {
             (self.peak, self.peaked) = (keys, now);
         }
         let shrunk = self.peak - keys >= LEAST_KEYS.max(self.peak / 2);
         let grown = self.peak - self.base >= LEAST_KEYS.max(self.base);
-        let due = shrunk || (grown && now.since(self.peaked) >= SETTLING);
+        let sweeping = std::mem::replace(&mut self.last, keys) > keys + keys / 64;
+        let due = !sweeping && (shrunk || (grown && now.since(self.peaked) >= SETTLING));
         if due {
             (self.base, self.peak) = (keys, keys);
         }
@@ -74,11 +78,11 @@ mod tests {
     }
 
     #[test]
-    fn it_trims_once_after_a_burst_and_as_the_keys_halve() {
+    fn it_trims_once_after_a_burst_and_once_after_a_sweep() {
         let keys = [
             0, 400, 800, 800, 800, 800, 810, 800, 800, 800, 500, 300, 0, 0,
         ];
-        assert_eq!(trims(&keys), [5, 11, 12]);
+        assert_eq!(trims(&keys), [5, 13]);
     }
 
     #[test]

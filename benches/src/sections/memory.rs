@@ -151,7 +151,7 @@ fn hold() {
     config.policies = driftgate::Config::parse(&file("100/s")).unwrap().policies;
     let reload = timing::time_of(1, || node.reload(config.clone()).unwrap());
     driftgate_tests::wait_until("the keys are forgotten", || node.status().keys == 0);
-    std::thread::sleep(Duration::from_secs(1));
+    std::thread::sleep(Duration::from_secs(2));
     child::reply(Held {
         bytes: (full - empty) / count as f64,
         idle_cpu,

@@ -161,6 +161,13 @@ impl Table {
             let mut shard = self.lock_for_upkeep(cursor.shard(), now);
             if shard.sweep_at <= shard.time.now {
                 let below = shard.sweep(&self.common, cursor.below, keep_counters);
+                // One `free` can hand megabytes to the kernel, which no check should wait for.
+                let unused = (
+                    shard.slab.take_spare(),
+                    below.is_none().then(|| shard.shrink(&self.common)),
+                );
+                drop(shard);
+                drop(unused);
                 return self.next(cursor, below);
             }
             cursor = self.next(cursor, None)?;

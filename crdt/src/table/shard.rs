@@ -207,9 +207,11 @@ impl Shard {
         common.hash(entry.policy, &entry.key)
     }
 
-    /// Builds the index again, at the size that suits the keys that there are now.
-    pub(super) fn reindex(&mut self, common: &Common) {
-        self.index = Index::of((0..self.slab.len()).map(|place| self.hash_at(common, place)));
+    /// Builds the index again, at the size that suits the keys that there are now, and gives
+    /// the old one.
+    pub(super) fn reindex(&mut self, common: &Common) -> Index {
+        let index = Index::of((0..self.slab.len()).map(|place| self.hash_at(common, place)));
+        std::mem::replace(&mut self.index, index)
     }
 
     pub(super) fn remove(&mut self, common: &Common, place: Place) {

@@ -28,6 +28,8 @@ pub(super) struct Slab {
     chunks: SmallVec<[Box<[Entry; CHUNK]>; 3]>,
     notes: Vec<Notes>,
     len: u32,
+    /// The chunk that was last emptied.
+    spare: Option<Box<[Entry; CHUNK]>>,
 }
 
 #[inline]
@@ -55,8 +57,8 @@ impl Slab {
     pub(super) fn push(&mut self, entry: Entry) -> Place {
         let (chunk, _) = split(self.len);
         if chunk == self.chunks.len() {
-            self.chunks
-                .push(Box::new([const { Entry::vacant() }; CHUNK]));
+            let fresh = || Box::new([const { Entry::vacant() }; CHUNK]);
+            self.chunks.push(self.spare.take().unwrap_or_else(fresh));
             self.notes.push(Notes {
                 marked: Default::default(),
                 sweep_at: Instant::MAX,
@@ -74,7 +76,7 @@ impl Slab {
         let sweep_at = self.notes[chunk].sweep_at;
         let mut entry = std::mem::replace(self.get_mut(self.len), Entry::vacant());
         if offset == 0 {
-            self.chunks.pop();
+            self.spare = self.chunks.pop();
             self.notes.pop();
         }
         if place < self.len {
@@ -84,9 +86,18 @@ impl Slab {
         entry
     }
 
-    pub(super) fn shrink(&mut self) {
-        self.chunks.shrink_to_fit();
-        self.notes.shrink_to_fit();
+    /// Gives up the spare chunk, for the caller to free.
+    pub(super) fn take_spare(&mut self) -> impl Sized + use<> {
+        self.spare.take()
+    }
+
+    /// Fits the lists to the chunks, and gives the old ones for the caller to free.
+    pub(super) fn shrink(&mut self) -> impl Sized + use<> {
+        let fitted = (self.chunks.drain(..).collect(), self.notes.clone());
+        (
+            std::mem::replace(&mut self.chunks, fitted.0),
+            std::mem::replace(&mut self.notes, fitted.1),
+        )
     }
 
     #[inline]

@@ -69,7 +69,6 @@ impl Shard {
     ) -> Option<Place> {
         let Some(places) = self.slab.take_due(self.time.now, below) else {
             self.sweep_at = self.slab.next_sweep();
-            self.shrink(common);
             return None;
         };
         let idle = self.idle_time();
@@ -82,11 +81,10 @@ impl Shard {
         Some(places.start)
     }
 
-    fn shrink(&mut self, common: &Common) {
-        if self.index.is_oversized(self.slab.len() as usize) {
-            self.reindex(common);
-            self.slab.shrink();
-        }
+    /// Fits an oversized shard to its keys, and gives what it no longer uses.
+    pub(super) fn shrink(&mut self, common: &Common) -> impl Sized + use<> {
+        let oversized = self.index.is_oversized(self.slab.len() as usize);
+        oversized.then(|| (self.reindex(common), self.slab.shrink()))
     }
 
     /// Moves every key to `terms`, and says whether any has more on loan than its new share.
