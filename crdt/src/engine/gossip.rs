@@ -166,6 +166,8 @@ impl Engine {
             self.take_reset(tag, key);
             self.peers
                 .broadcast(&Contents::Reset(tag, key.into()), self.now);
+            // Until it arrives, a peer can still send back spends and spent loans from before it.
+            self.peers.hurry_all();
         }
     }
 

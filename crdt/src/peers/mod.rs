@@ -285,6 +285,14 @@ impl Peers {
         }
     }
 
+    /// Has what is queued for each peer go at once, and not with the next round.
+    pub(crate) fn hurry_all(&mut self) {
+        let nodes: Vec<NodeId> = self.links.keys().copied().collect();
+        for node in nodes {
+            self.hurry(node, Haste::Now);
+        }
+    }
+
     /// Has a round go even if it turns out empty, so that the work for it keeps to the pace.
     pub(crate) fn want_round(&mut self) {
         self.round_wanted = true;

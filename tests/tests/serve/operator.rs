@@ -35,13 +35,17 @@ fn a_key_that_is_reset_on_one_node_has_its_quota_back_on_another() {
     };
     let whole = json!({ "policy": "api", "key": SECRET_KEY, "cost": 5 });
     assert_eq!(spent_on.post("/v1/check", &whole).status, 200);
-    wait_until("the other node sees the spend", || {
-        let report = succeed(&mut operate(
-            reset_on,
-            &["inspect", "api", SECRET_KEY, "--json"],
-        ));
-        serde_json::from_str::<Value>(&report).unwrap()["quotas"][0]["remaining"] == 0
-    });
+    wait_until(
+        "the other node sees the spend, and any loan is back",
+        || {
+            let report = succeed(&mut operate(
+                reset_on,
+                &["inspect", "api", SECRET_KEY, "--json"],
+            ));
+            let quota = &serde_json::from_str::<Value>(&report).unwrap()["quotas"][0];
+            quota["remaining"] == 0 && quota["lent"] == 0.0
+        },
+    );
     assert!(succeed(&mut operate(reset_on, &["inspect", "api", SECRET_KEY])).contains("Remaining"));
 
     succeed(&mut operate(reset_on, &["reset", "api", SECRET_KEY]));
