@@ -207,13 +207,13 @@ impl Driver {
         let mut chores_due = Instant::ZERO;
         let mut trimmer = Trimmer::default();
         loop {
+            let chores_were_due = chores_due;
             let (now, due, done) = core.with(|engine, now| {
                 if now >= chores_due {
                     clock::calibrate();
                     engine.set_unix_time(now, clock::unix_time());
                     let tasks = self.parts.runtime.metrics().num_alive_tasks();
                     core.meters.driven(now, tasks);
-                    trimmer.follow(core.table.key_count(), now);
                     chores_due = now + LONGEST_SLEEP;
                 }
                 engine.advance(now);
@@ -228,6 +228,9 @@ impl Driver {
             news.drain(..).for_each(events::log);
             if done {
                 return;
+            }
+            if now >= chores_were_due {
+                trimmer.follow(core.table.key_count(), now);
             }
             // Let QUIC send and receive, however much work the engine still has.
             if sent || due <= now {

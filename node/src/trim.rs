@@ -25,15 +25,15 @@ pub(crate) struct Trimmer {
 }
 
 impl Trimmer {
-    /// Trims, off the driver's thread, if that is due.
+    /// Trims if that is due. A trim holds the allocator's locks, so it is made on the driver's own
+    /// thread: beside it, the driver would wait for those with a shard locked.
     pub(crate) fn follow(&mut self, keys: usize, now: Instant) {
         if self.is_due(keys, now) {
-            tokio::task::spawn_blocking(trim);
+            trim();
         }
     }
 
-    /// Whether half of the keys have gone, or they have doubled, and that has ended. A trim holds
-    /// the allocator's lock, which a sweep would wait for with a shard locked.
+    /// Whether half of the keys have gone, or they have doubled, and that has ended.
     fn is_due(&mut self, keys: usize, now: Instant) -> bool {
         if keys > self.peak {
             (self.peak, self.peaked) = (keys, now);
