@@ -33,7 +33,8 @@ impl Trimmer {
         }
     }
 
-    /// Whether half of the keys have gone, or they have doubled, and that has ended.
+    /// Whether half of the keys have gone, or they have doubled, and that has ended: a trim in
+    /// the middle of a sweep would have to be made again.
     fn is_due(&mut self, keys: usize, now: Instant) -> bool {
         if keys > self.peak {
             (self.peak, self.peaked) = (keys, now);

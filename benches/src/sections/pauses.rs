@@ -45,7 +45,7 @@ pub fn run(options: &Options) {
         let api = cluster.limiter("api");
         phases(&new, &busy, UPKEEP, |key| api.try_check(key).is_some())
     });
-    // With few cores the other members take the node's thread's, at times while it holds a lock.
+    // Growth and sweeping alone, without other members that compete for the cores.
     report("Driftgate without peers", true, &|| {
         let config = Config::parse(&Rate::AMPLE.policy("api")).unwrap();
         let node = block_on(Node::start(config)).unwrap();

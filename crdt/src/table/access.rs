@@ -150,7 +150,8 @@ impl Table {
         self.next(cursor, (below > 0).then_some(below))
     }
 
-    /// Sweeps some keys from `cursor` on, passing over shards with none due, and says where to go on from.
+    /// Sweeps some keys from `cursor` on, passing over shards with none due, and says where to go
+    /// on from.
     pub(crate) fn sweep(
         &self,
         now: Instant,
